@@ -1,0 +1,72 @@
+"""What a data set is to the rest of the program, whatever its format on disk."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from visdistill.structures import Boxes, Size, TaskName, Window
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One decoded image and its label."""
+
+    image: Tensor
+    """C×H×W raw values: uint8 for 8-bit data, otherwise float32. Missing pixels are filled, never NaN."""
+    target: Tensor | Boxes | int | None = None
+    """An H×W int16 mask of class indices with `IGNORE`, boxes, a class index, or nothing."""
+    valid: Tensor | None = None
+    """H×W bool, false at nodata pixels; `None` if every pixel is real."""
+
+
+class Item(ABC):
+    """An image that has not been read yet. It can be pickled, for loader workers."""
+
+    name: str
+    """Its path within the data set, for people and for naming outputs."""
+    size: Size
+    fingerprint: str
+    """Changes whenever the image or its label does."""
+
+    @abstractmethod
+    def read(self, window: Window | None = None) -> Sample:
+        """Decodes the whole image, or only a window of it and of its mask."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    """An error stops training."""
+    file: str
+    message: str
+    """The cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """A data set after every file of it has been checked."""
+
+    task: TaskName
+    layout: str
+    """The format that was found, in words."""
+    classes: list[str]
+    bands: list[str]
+    """Lower-case names in channel order: `red`, `green`, `blue`, `nir`, `grey`, or the files' own."""
+    splits: dict[str, list[Item]]
+    """Labelled images under `train`, `val` and, where there is one, `test`."""
+    unlabelled: list[Item]
+    mean: list[float]
+    """Per band, in raw units, over the real pixels of the training split."""
+    std: list[float]
+    eight_bit: bool
+    scenes: bool
+    """Whether pixels have a fixed ground size (TIFF rasters), so that large images are tiled, not shrunk."""
+    class_counts: dict[str, int]
+    """Images, boxes or pixels of each class over all splits."""
+    class_ids: list[int]
+    """What the user's files call each class: category ids, or mask values."""
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Decisions made while reading, a sentence each."""

@@ -1,0 +1,20 @@
+"""Errors that the user can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in the input. The message names the file or option, the cause and the remedy.
+
+    The command line prints it without a traceback.
+    """
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a misspelt one."""
+    names = list(known)
+    if near := get_close_matches(name, names, n=5, cutoff=0.6):
+        return f"Did you mean {', '.join(map(repr, near))}?"
+    shown = ", ".join(map(repr, names[:12]))
+    return f"Known names: {shown}{', ...' if len(names) > 12 else '.'}"
