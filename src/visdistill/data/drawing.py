@@ -1,0 +1,171 @@
+"""Pictures for people: images of any bands, with their labels or predictions drawn on them."""
+
+import colorsys
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from visdistill.console import printable
+from visdistill.files import atomic
+from visdistill.structures import IGNORE, Boxes
+
+Colour = tuple[int, int, int]
+
+_RGB = ("red", "green", "blue")
+_STRETCH_PERCENTILES = (2, 98)
+_STRETCH_SAMPLES_A_SIDE = 512
+_OVERLAY_OPACITY = 0.55
+_GOLDEN_RATIO = 0.618033988749895
+_FIRST_COLOURS = (
+    *("56b4e9", "b5651d", "6a3d9a", "f781bf", "1b9e3e", "1f3fd6", "e6194b", "ffe119", "ff8c00", "17e0c8"),
+    *("bfef45", "800000", "008080", "dcbeff", "808000", "f032e6", "ffd8b1", "000075", "aaffc3", "8c8c8c"),
+)
+_HEAT_COLOURS = np.array([(0, 0, 20), (90, 20, 110), (190, 55, 85), (250, 140, 10), (252, 255, 165)])
+
+
+def to_picture(image: Tensor, bands: Sequence[str], valid: Tensor | None = None) -> Image.Image:
+    """Raw C×H×W pixels as RGB: the red, green and blue bands, else the first three, else the first as grey.
+
+    8-bit colour and grey keep their values; anything else is stretched. Pixels outside `valid` are black.
+    """
+    true_colour = set(_RGB) <= set(bands)
+    channels = (
+        [bands.index(name) for name in _RGB] if true_colour else [0, 1, 2][: 3 if len(bands) > 2 else 1]
+    )
+    pixels = image[channels].permute(1, 2, 0).cpu().numpy()
+    real = np.ones(pixels.shape[:2], bool) if valid is None else valid.cpu().numpy()
+    if pixels.dtype != np.uint8 or not (true_colour or len(bands) == 1):
+        pixels = _stretch(pixels, real, together=true_colour)
+    pixels = pixels * real[..., None]
+    return Image.fromarray(pixels.squeeze(2) if len(channels) == 1 else pixels).convert("RGB")
+
+
+def class_colours(n: int) -> list[Colour]:
+    """Distinct colours. A class keeps its colour however many classes follow it."""
+    colours = dict.fromkeys((red, green, blue) for red, green, blue in map(bytes.fromhex, _FIRST_COLOURS))
+    step = 0
+    while len(colours) < n:
+        step += 1
+        # Irrational steps never repeat, and put neighbouring classes far apart.
+        hue, saturation, value = (step * turn % 1 for turn in (_GOLDEN_RATIO, 2**0.5, 3**0.5))
+        red, green, blue = colorsys.hsv_to_rgb(hue, 0.4 + 0.6 * saturation, 0.5 + 0.5 * value)
+        colours[round(255 * red), round(255 * green), round(255 * blue)] = None
+    return list(colours)[:n]
+
+
+def draw(
+    picture: Image.Image,
+    target: Tensor | Boxes | int | str | None,
+    classes: Sequence[str],
+    longer_side: int | None = None,
+) -> Image.Image:
+    """A copy of the picture with an H×W mask, boxes, a class index or a caption drawn on it.
+
+    `longer_side` resizes the picture first, so that lines and text stay sharp and legible.
+    """
+    scale = 1.0 if longer_side is None else longer_side / max(picture.size)
+    size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
+    canvas = picture.convert("RGB").resize(size, Image.Resampling.LANCZOS)
+    if isinstance(target, Boxes):
+        _draw_boxes(canvas, target, classes, scale)
+    elif isinstance(target, Tensor):
+        _draw_mask(canvas, target, len(classes))
+    elif target is not None:
+        _draw_label(canvas, (0, 0), target if isinstance(target, str) else classes[target], (30, 30, 30))
+    return canvas
+
+
+def heat_map(picture: Image.Image, heat: Tensor) -> Image.Image:
+    """An h×w map of any size and range over the picture, from dark (its least) to yellow (its greatest)."""
+    values = heat.detach().float().nan_to_num(0, 0, 0).cpu().numpy()
+    levels = (values - values.min()) / (np.ptp(values) or 1) * 255
+    coloured = Image.fromarray(levels.astype(np.uint8)).resize(picture.size, Image.Resampling.BILINEAR)
+    stops = np.linspace(0, 255, len(_HEAT_COLOURS))
+    palette = np.stack([np.interp(np.arange(256), stops, channel) for channel in _HEAT_COLOURS.T], axis=1)
+    coloured.putpalette(palette.astype(np.uint8).tobytes())
+    return Image.blend(picture.convert("L").convert("RGB"), coloured.convert("RGB"), 0.65)
+
+
+def side_by_side(panels: Mapping[str, Image.Image]) -> Image.Image:
+    """The pictures in a row, each under its title."""
+    gap = 4
+    font = _font(max(panel.width for panel in panels.values()))
+    header = round(font.size * 1.6)
+    width = sum(panel.width + gap for panel in panels.values()) - gap
+    row = Image.new("RGB", (width, header + max(panel.height for panel in panels.values())), "white")
+    left = 0
+    for title, panel in panels.items():
+        strip = Image.new("RGB", (panel.width, header), "white")
+        ImageDraw.Draw(strip).text((2, header / 2), _one_line(title), "black", font, anchor="lm")
+        row.paste(strip, (left, 0))
+        row.paste(panel, (left, header))
+        left += panel.width + gap
+    return row
+
+
+def save_gif(frames: Sequence[Image.Image], path: Path, frames_per_second: float = 4) -> None:
+    """A looping animation, at the size of the first frame."""
+    first, *rest = (frame.resize(frames[0].size) for frame in frames)
+    with atomic(path) as partial:
+        first.save(
+            partial, "GIF", save_all=True, append_images=rest, duration=1000 / frames_per_second, loop=0
+        )
+
+
+def _stretch(pixels: np.ndarray, real: np.ndarray, together: bool) -> np.ndarray:
+    """H×W×C to uint8. One range for all channels keeps true colours true."""
+    step = max(1, min(real.shape) // _STRETCH_SAMPLES_A_SIDE)
+    sample = pixels[::step, ::step][real[::step, ::step]]
+    if not sample.size:
+        return np.zeros(pixels.shape, np.uint8)
+    axis = None if together else 0
+    low, high = np.percentile(sample, _STRETCH_PERCENTILES, axis=axis).astype(np.float32)
+    return ((pixels - low) / np.where(high > low, high - low, 1) * 255).clip(0, 255).astype(np.uint8)
+
+
+def _draw_mask(canvas: Image.Image, mask: Tensor, class_count: int) -> None:
+    indices = Image.fromarray(mask.int().cpu().numpy()).resize(canvas.size, Image.Resampling.NEAREST)
+    labels = np.asarray(indices)
+    colours = np.array(class_colours(class_count), np.uint8)[labels]
+    opacity = (labels != IGNORE) * np.uint8(255 * _OVERLAY_OPACITY)
+    canvas.paste(Image.fromarray(colours), mask=Image.fromarray(opacity))
+
+
+def _draw_boxes(canvas: Image.Image, boxes: Boxes, classes: Sequence[str], scale: float) -> None:
+    colours = class_colours(len(classes))
+    pen = ImageDraw.Draw(canvas)
+    labels = boxes.labels.tolist()
+    corners = (boxes.xyxy * scale).reshape(-1, 2, 2).sort(dim=1).values.flatten(1).tolist()
+    for box, label in zip(corners, labels, strict=True):
+        pen.rectangle(box, outline=colours[label], width=max(1, round(max(canvas.size) / 200)))
+    # Names go over every outline, and the best detection's, which comes first, over the others.
+    for index in reversed(range(len(labels))):
+        score = "" if boxes.scores is None else f" {float(boxes.scores[index]):.2f}"
+        _draw_label(canvas, corners[index][:2], classes[labels[index]] + score, colours[labels[index]])
+
+
+def _draw_label(canvas: Image.Image, corner: Sequence[float], text: str, colour: Colour) -> None:
+    """Text on a coloured tab above a corner, moved inside the picture if need be."""
+    font, text = _font(max(canvas.size)), _one_line(text)
+    width, height = font.getlength(text) + 4, font.size + 3
+    left, top = max(0, min(corner[0], canvas.width - width)), max(0, corner[1] - height)
+    ink = "black" if np.dot(colour, (0.3, 0.59, 0.11)) > 140 else "white"
+    pen = ImageDraw.Draw(canvas)
+    pen.rectangle((left, top, left + width, top + height), fill=colour)
+    pen.text((left + 2, top + height / 2), text, ink, font, anchor="lm")
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+@cache
+def _font(picture_side: int) -> ImageFont.FreeTypeFont:
+    # Pillow's own font has little beyond ASCII; this one covers Latin, Greek, Cyrillic, Arabic and Hebrew.
+    path = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+    return ImageFont.truetype(path, max(10, picture_side // 45))

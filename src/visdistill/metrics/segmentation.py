@@ -1,0 +1,48 @@
+"""Mean intersection over union, from one confusion matrix over the whole split."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from visdistill.errors import UserError
+from visdistill.metrics.shares import percent_by_class
+from visdistill.structures import IGNORE, Scores
+
+
+class SegmentationScorer:
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = list(classes)
+        self.confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
+        """K×K pixel counts: a row for each true class, a column for each predicted one."""
+
+    def update(self, prediction: Tensor, target: Tensor) -> None:
+        """Adds an image or a window: class indices of the same shape, with `IGNORE` in the target."""
+        if prediction.shape != target.shape:
+            raise ValueError(f"The prediction is {tuple(prediction.shape)}, its mask {tuple(target.shape)}.")
+        count = len(self.classes)
+        target = target.to(prediction.device, torch.int64)
+        labelled = target != IGNORE
+        outside = (prediction < 0) | (prediction.long() >= count) | (target < 0) | (target >= count)
+        if (outside & labelled).any():
+            raise ValueError(f"Class indices must lie between 0 and {count - 1}.")
+        # Ignored pixels go to a spare bin, which is quicker than selecting the others.
+        cells = torch.where(labelled, target * count + prediction, count**2)
+        self.confusion += cells.flatten().bincount(minlength=count**2 + 1)[:-1].view(count, count).cpu()
+
+    def result(self) -> Scores:
+        """The mean skips a class that is neither labelled nor predicted. One that is only predicted scores 0."""
+        hits, labelled, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
+        if not labelled.any():
+            raise UserError(
+                "Every pixel of the split is ignored, so there is nothing to score. Check its masks' values."
+            )
+        iou = percent_by_class(self.classes, hits, labelled + predicted - hits)
+        recall = percent_by_class(self.classes, hits, labelled)
+        scored = [value for value in iou.values() if value is not None]
+        details = {
+            "pixel_accuracy": 100 * int(hits.sum()) / int(labelled.sum()),
+            "recall": recall,
+            "absent": [name for name, value in recall.items() if value is None],
+        }
+        return Scores("miou", sum(scored) / len(scored), iou, details)
