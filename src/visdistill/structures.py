@@ -2,13 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-TaskName: TypeAlias = Literal["classification", "segmentation", "detection"]
-Size: TypeAlias = tuple[int, int]
-"""Height and width."""
+from visdistill.aliases import Size as Size
+from visdistill.aliases import TaskName as TaskName
 
 IGNORE = -1
 """The label of a pixel that is neither learned nor scored. Not 255, which may be a class of a large set."""
