@@ -1,0 +1,63 @@
+"""Getting logits out of a network, whichever library it is from, before any final upsampling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from visdistill.errors import UserError
+from visdistill.structures import Signals
+
+
+def run_to_logits(net: nn.Module, images: Tensor) -> Signals:
+    """Normalised B×C×H×W images to `logits`, and `aux` if the network gives it."""
+    # By name, so that no library is imported for another's sake. A subclass with its own `forward` is called whole.
+    forward = type(net).forward
+    library = forward.__module__.partition(".")[0]
+    return _named(_SHORTCUTS.get((library, forward.__qualname__), _whole)(net, images))
+
+
+def _whole(net: Any, images: Tensor) -> Any:
+    return net(images)
+
+
+def _smp(net: Any, images: Tensor) -> Tensor:
+    return net.segmentation_head[0](net.decoder(net.encoder(images)))
+
+
+def _torchvision_dense(net: Any, images: Tensor) -> Signals:
+    features = net.backbone(images)
+    signals = {"logits": net.classifier(features["out"])}
+    if net.training and net.aux_classifier is not None:
+        signals["aux"] = net.aux_classifier(features["aux"])
+    return signals
+
+
+def _lraspp(net: Any, images: Tensor) -> Tensor:
+    return net.classifier(net.backbone(images))
+
+
+_SHORTCUTS = {
+    ("segmentation_models_pytorch", "SegmentationModel.forward"): _smp,
+    ("torchvision", "_SimpleSegmentationModel.forward"): _torchvision_dense,
+    ("torchvision", "LRASPP.forward"): _lraspp,
+}
+
+
+def _named(output: Any) -> Signals:
+    if isinstance(output, Tensor):
+        return {"logits": output}
+    if isinstance(output, tuple | list) and output:
+        return _named(output[0])
+    if isinstance(output, Mapping):
+        tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
+        names = [name for name in ("logits", "out") if name in tensors] or list(tensors)
+        if len(names) == 1:
+            logits, aux = tensors[names[0]], tensors.get("aux")
+            fits = aux is not None and aux.shape[:2] == logits.shape[:2]
+            return {"logits": logits, "aux": tensors["aux"]} if fits else {"logits": logits}
+    found = f"a dict of {list(output)}" if isinstance(output, Mapping) else type(output).__name__
+    raise UserError(
+        f"The network returned {found}, in which no logits were found. Return a tensor, a tuple that starts "
+        "with one, or a dict with the key 'logits' or 'out'."
+    )
