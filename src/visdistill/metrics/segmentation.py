@@ -31,7 +31,7 @@ class SegmentationScorer:
         self.confusion += cells.flatten().bincount(minlength=count**2 + 1)[:-1].view(count, count).cpu()
 
     def result(self) -> Scores:
-        """The mean skips a class that is neither labelled nor predicted. One that is only predicted scores 0."""
+        """The mean skips a class that is neither labelled nor predicted; one only predicted scores 0."""
         hits, labelled, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
         if not labelled.any():
             raise UserError(
