@@ -142,7 +142,7 @@ def _draw_boxes(canvas: Image.Image, boxes: Boxes, classes: Sequence[str], scale
     labels = boxes.labels.tolist()
     corners = (boxes.xyxy * scale).reshape(-1, 2, 2).sort(dim=1).values.flatten(1).tolist()
     for box, label in zip(corners, labels, strict=True):
-        pen.rectangle(box, outline=colours[label], width=max(1, round(max(canvas.size) / 200)))
+        pen.rectangle(box, outline=colours[label], width=1 + max(canvas.size) // 250)
     # Names go over every outline, and the best detection's, which comes first, over the others.
     for index in reversed(range(len(labels))):
         score = "" if boxes.scores is None else f" {float(boxes.scores[index]):.2f}"

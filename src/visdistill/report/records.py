@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from visdistill.console import printable
 from visdistill.errors import UserError
 from visdistill.files import write_json
 from visdistill.structures import Size, TaskName
@@ -13,13 +14,16 @@ from visdistill.structures import Size, TaskName
 FILE_NAME = "results.json"
 FORMAT = 1
 
+FileName = Annotated[str, BeforeValidator(printable)]
+"""Text taken from a path, which may hold bytes that JSON cannot."""
+
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class DataRecord(Record):
-    name: str
+    name: FileName
     synthetic: bool = False
     classes: list[str]
     splits: dict[str, int] = {}
@@ -54,7 +58,7 @@ class ModelRecord(Record):
 
 
 class GalleryRow(Record):
-    caption: str = ""
+    caption: FileName = ""
     panels: dict[str, str]
     """Column title to a picture's path, relative to the run folder."""
 

@@ -11,11 +11,15 @@ NOISE = 1.0
 """Points. Another seed alone moves a score by about this much."""
 
 
-def gain(results: Results) -> float | None:
-    """The student's score less the baseline's, each rounded as it is shown, so that the figures add up."""
-    if not {"student", "baseline"} <= results.models.keys():
-        return None
-    return _lead(results, "student")
+def difference(score: float | None, other: float | None) -> float | None:
+    """Of the two scores as they are shown, to one decimal, so that the figures on a page add up."""
+    return None if score is None or other is None else round(round(score, 1) - round(other, 1), 1)
+
+
+def gain(results: Results, role: str = "student") -> float | None:
+    """Points above the baseline, if the run has both models."""
+    scores = {name: model.score for name, model in results.models.items()}
+    return difference(scores.get(role), scores.get("baseline"))
 
 
 def outcome(results: Results) -> Outcome:
@@ -37,10 +41,6 @@ def verdict(results: Results) -> str:
     return "".join(clauses) + "."
 
 
-def _lead(results: Results, role: str) -> float:
-    return round(round(results.models[role].score, 1) - round(results.models["baseline"].score, 1), 1)
-
-
 def _comparison(results: Results, points: float, where: str) -> str:
     scores = (
         f"the student scores {results.models['student'].score:.1f} {metric_name(results.metric)}"
@@ -53,13 +53,14 @@ def _comparison(results: Results, points: float, where: str) -> str:
             f"The baseline won{where}, so distillation did not help: {scores}, a loss of {-points:.1f} points"
         )
     opening = "The baseline came out just ahead" if points < 0 else "Distillation made no clear difference"
-    return f"{opening}{where}: {scores}, and {abs(points):.1f} points from one seed is too small to call"
+    return f"{opening}{where}: {scores}, and under a point from one seed is too small to call"
 
 
 def _teacher_clause(results: Results, points: float) -> str:
-    if "teacher" not in results.models:
+    gap = gain(results, "teacher")
+    if gap is None:
         return ""
-    gap, score = _lead(results, "teacher"), f"{results.models['teacher'].score:.1f}"
+    score = f"{results.models['teacher'].score:.1f}"
     if gap < NOISE:
         return f"; the teacher ({score}) is {'no' if gap <= 0 else 'hardly'} better than the baseline"
     if points < NOISE:

@@ -31,10 +31,10 @@ def street(size: Size, rng: Random) -> Canvas:
 
 def close_up(kind: str, size: Size, rng: Random) -> Canvas:
     canvas = Canvas(size)
-    _backdrop(canvas, rng, kerb=rng.uniform(0.55, 0.9))
     half_width = max(abs(x) for design in THINGS[kind] for _, _, points in design for x in points[::2])
     height = min(0.85, 0.5 * canvas.width / half_width) * rng.uniform(0.72, 1)
     x, foot = canvas.width * rng.uniform(0.4, 0.6), 0.5 + height / 2 + rng.uniform(-0.04, 0.12)
+    _backdrop(canvas, rng, kerb=foot - rng.uniform(0.03, 0.25))
     if kind in ("sign", "traffic_light"):
         height, foot = 0.75 * height, foot - 0.25 * height
         add_thing(canvas, rng, "pole", x, foot + 0.75, 0.8)
