@@ -49,7 +49,7 @@ def add_classification_details(results, images=200):
 
 def add_detection_details(results):
     for model in results.models.values():
-        curve = [100 - recall**2 / 200 if recall < model.score else 0 for recall in range(101)]
+        curve = [1 - recall**2 / 20_000 if recall < model.score else 0 for recall in range(101)]
         curves = dict.fromkeys(results.data.classes, curve)
         model.details = {"map50": 88.8, "map_small": None, "map_large": 44.4, "precision_recall": curves}
 

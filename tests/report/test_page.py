@@ -6,7 +6,6 @@ from tests.report import runs
 from visdistill.errors import UserError
 from visdistill.report import tables
 from visdistill.report.page import write_report
-from visdistill.report.saved_run import SavedRun
 from visdistill.report.verdict import verdict
 
 AWKWARD = ["<script>alert(1)</script>", "$x^$", "_a", "道路", "شارع", '"><img src=x>', "{{ 7*7 }}"]
@@ -85,7 +84,7 @@ def test_sections_without_records_are_left_out(tmp_path):
 def test_users_text_stays_text_and_the_page_needs_no_other_file(tmp_path):
     results = runs.make_results(classes=AWKWARD, notes=AWKWARD, distillation=AWKWARD, student_only=AWKWARD)
     runs.add_classification_details(results, images=20)
-    results.models["student"].details["precision_recall"] = {name: [50] * 101 for name in AWKWARD[:4]}
+    results.models["student"].details["precision_recall"] = {name: [0.5] * 101 for name in AWKWARD[:4]}
     results.data.name = results.recipe = results.models["student"].architecture = AWKWARD[0]
     runs.add_gallery(results, tmp_path, title=AWKWARD[5])
     runs.write_log(tmp_path, "student", terms=AWKWARD[:2])
@@ -137,12 +136,14 @@ def test_detection_details_get_rows_and_curves(tmp_path):
     assert "Mean of 2 classes" in page.texts and len(page.sources) == 3
 
 
-def test_a_resumed_log_keeps_the_later_lines_and_skips_a_torn_one(tmp_path):
-    runs.make_results().write(tmp_path)
-    (tmp_path / "student").mkdir()
-    lines = ['{"step": 1, "loss": 3}', '{"step": 2, "loss": 9}', '{"step": 3, "lo', '{"step": 2, "loss": 2}']
-    (tmp_path / "student" / "log.jsonl").write_text("\n".join(lines))
-    assert [entry["loss"] for entry in SavedRun(tmp_path, "run").log("student")] == [3, 2]
+def test_curves_show_the_roles_that_kept_a_log(tmp_path):
+    runs.write_log(tmp_path, "baseline")
+    runs.write_log(tmp_path, "student", terms=("supervised", "hint"))
+    text = page_of(runs.make_results(), tmp_path).text
+    assert "Validation mIoU Baseline Student Total loss" in text and text.endswith("Term: hint Student")
+    (tmp_path / "student" / "log.jsonl").write_text('{"step": 3, "lo')
+    with pytest.raises(UserError, match=r"student/log\.jsonl is damaged"):
+        Page(tmp_path)
 
 
 def test_a_missing_picture_is_named(tmp_path):

@@ -132,8 +132,9 @@ def _draw_mask(canvas: Image.Image, mask: Tensor, class_count: int) -> None:
     indices = Image.fromarray(mask.int().cpu().numpy()).resize(canvas.size, Image.Resampling.NEAREST)
     labels = np.asarray(indices)
     colours = np.array(class_colours(class_count), np.uint8)[labels]
-    opacity = (labels != IGNORE) * np.uint8(255 * _OVERLAY_OPACITY)
-    canvas.paste(Image.fromarray(colours), mask=Image.fromarray(opacity))
+    # Over grey, a class has the hue of its legend whatever the object's own colour.
+    tinted = Image.blend(canvas.convert("L").convert("RGB"), Image.fromarray(colours), _OVERLAY_OPACITY)
+    canvas.paste(tinted, mask=Image.fromarray(labels != IGNORE))
 
 
 def _draw_boxes(canvas: Image.Image, boxes: Boxes, classes: Sequence[str], scale: float) -> None:

@@ -97,8 +97,9 @@ def _detail_by_role(run: SavedRun, key: str) -> dict[str, Any]:
 
 
 def _precision_chart(title: str, precisions: Mapping[str, list[float]]) -> Chart:
+    """Precisions are fractions, at evenly spaced recalls from 0 to 1."""
     lines = {
-        role: list(zip(np.linspace(0, 100, len(values)).tolist(), values, strict=True))
+        role: [(100 * index / (len(values) - 1), 100 * value) for index, value in enumerate(values)]
         for role, values in precisions.items()
     }
     return _chart(title, lines, "recall (%)", "precision (%)")
@@ -111,7 +112,7 @@ def _chart(
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.4, 2.3))
         axes = figure.add_axes((0.15, 0.18, 0.81, 0.78), xlabel=x_label)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if y_label:

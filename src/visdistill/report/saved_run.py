@@ -2,7 +2,6 @@
 
 import json
 from base64 import b64encode
-from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -29,14 +28,11 @@ class SavedRun:
         return self._text("config.yaml")
 
     def log(self, role: str) -> list[dict[str, Any]]:
-        """The role's training log in step order. Where a resumed run repeated a step, the later line wins."""
-        by_step: dict[int, dict[str, Any]] = {}
-        for line in self._text(f"{role}/log.jsonl").splitlines():
-            # A run that was killed can leave half a line.
-            with suppress(json.JSONDecodeError):
-                entry = json.loads(line)
-                by_step.setdefault(entry["step"], {}).update(entry)
-        return [by_step[step] for step in sorted(by_step)]
+        """Empty for a role that was not trained in this run."""
+        try:
+            return [json.loads(line) for line in self._text(f"{role}/log.jsonl").splitlines()]
+        except json.JSONDecodeError as error:
+            raise UserError(f"{self.folder / role}/log.jsonl is damaged. Delete it to go without.") from error
 
     def picture(self, relative: str) -> str | None:
         """A picture, small enough to embed, as a data URI. `None` if it is missing or damaged."""

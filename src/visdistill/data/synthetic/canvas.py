@@ -38,7 +38,8 @@ class Canvas:
         if shape != "polygon":
             xs, ys = pixels[::2], pixels[1::2]
             pixels = [min(xs), min(ys), max(xs), max(ys)]
-        for pen, ink in zip(self._pens, (colour, len(self.kinds) - 1), strict=True):
+        inks: tuple[Colour | int, ...] = (colour, len(self.kinds) - 1)
+        for pen, ink in zip(self._pens, inks, strict=True):
             {"box": pen.rectangle, "oval": pen.ellipse, "polygon": pen.polygon}[shape](pixels, fill=ink)
 
     def regions(self) -> np.ndarray:
