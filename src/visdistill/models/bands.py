@@ -30,50 +30,46 @@ def pick_bands(wanted: Sequence[str], offered: Sequence[str]) -> list[int]:
     )
 
 
-def with_normalisation(
-    card: ModelCard, mean: Sequence[float], std: Sequence[float], eight_bit: bool = True
-) -> ModelCard:
-    """The card with pretrained weights' statistics (RGB, on a 0 to 1 scale) for its 8-bit colour bands.
+def with_normalisation(card: ModelCard, mean: Sequence[float], std: Sequence[float]) -> ModelCard:
+    """The card with pretrained weights' statistics (RGB, on a 0 to 1 scale) for its colour bands.
 
-    Other bands and depths keep the card's statistics, which are the data's.
+    Other bands keep the card's statistics, which are the data's. `create_model` puts the data's back for
+    every band if the images are deeper than 8 bits.
     """
 
     def merged(own: list[float], pretrained: Sequence[float]) -> list[float]:
-        by_band = dict(zip(RGB, pretrained, strict=True)) if eight_bit and len(pretrained) == 3 else {}
-        return [
-            255 * by_band[band] if band in by_band else value
-            for band, value in zip(card.bands, own, strict=True)
-        ]
+        colours = dict(zip(RGB, pretrained, strict=True)) if len(pretrained) == 3 else {}
+        pairs = zip(card.bands, own, strict=True)
+        return [255 * colours[band] if band in colours else value for band, value in pairs]
 
-    spread = [value if value > 0 else 1.0 for value in merged(card.std, std)]  # a band may be constant
-    return card.model_copy(update={"mean": merged(card.mean, mean), "std": spread})
+    return card.model_copy(update={"mean": merged(card.mean, mean), "std": merged(card.std, std)})
 
 
-def spread_first_convolution(net: nn.Module, bands: Sequence[str], source: Sequence[str] = RGB) -> None:
-    """Makes a network that was built for the `source` bands take `bands`, in place.
+def spread_first_convolution(net: nn.Module, bands: Sequence[str]) -> None:
+    """Makes a network that was built for red, green and blue take `bands`, in place.
 
-    A band that both have keeps its filters, wherever it stands. New bands share the filters of the bands
-    that are gone, so a grey image gets the same response as before. If none is gone they start at zero:
-    the network begins as the pretrained function and learns what they add.
+    A colour keeps its filters, wherever it stands. Other bands share the filters of the colours that are
+    absent, so a grey image gets the same response as before. If none is absent they start at zero: the
+    network begins as the pretrained function and learns what they add.
     """
-    if list(bands) == list(source):
+    others = [band for band in bands if band not in RGB]
+    if list(bands) == RGB or len(others) == len(bands) == 3:  # the latter can only go by position
         return
-    convolutions = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d))
-    first = next((layer for layer in convolutions if layer.in_channels == len(source)), None)
-    if first is None or first.groups != 1:
+    # Re-parameterised stems have several convolutions side by side.
+    firsts = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3]
+    if not firsts or any(first.groups != 1 for first in firsts):
         raise UserError(
             f"This network cannot be fitted to the bands {', '.join(bands)}: it does not start with a plain "
             "convolution. Choose another model."
         )
-    old = first.weight.detach()
-    new = [band for band in bands if band not in source]
-    if len(new) == len(bands) == len(source):
-        return  # nothing to go by but position
-    gone = [index for index, band in enumerate(source) if band not in bands]
-    shared = old[:, gone].sum(1) / max(len(new), 1)
-    filters = [old[:, source.index(band)] if band in source else shared for band in bands]
-    first.weight = nn.Parameter(torch.stack(filters, dim=1))
-    first.in_channels = len(bands)
-    for layer in net.modules():  # transformers' embeddings check the count that they were built with
-        if type(layer).__name__.endswith("Embeddings") and hasattr(layer, "num_channels"):
-            layer.num_channels = len(bands)  # type: ignore[assignment]
+    absent = [index for index, colour in enumerate(RGB) if colour not in bands]
+    for first in firsts:
+        old = first.weight.detach()
+        shared = old[:, absent].sum(1) / max(len(others), 1)
+        filters = [old[:, RGB.index(band)] if band in RGB else shared for band in bands]
+        first.weight = nn.Parameter(torch.stack(filters, dim=1), first.weight.requires_grad)
+        first.in_channels = len(bands)
+    for layer in net.modules():  # transformers checks images against the count that it was built with
+        for holder in (layer, getattr(layer, "config", None)):
+            if getattr(holder, "num_channels", None) == 3:
+                holder.num_channels = len(bands)  # type: ignore[union-attr]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from visdistill.errors import UserError
 from visdistill.models.bands import pick_bands
 from visdistill.models.batch_norm import recompute_blocks, tolerating_single_values
 from visdistill.models.card import ModelCard
-from visdistill.models.outputs import run_to_logits
+from visdistill.models.outputs import class_layers, run_to_logits
+from visdistill.models.resizing import nearest_multiple, resize
 from visdistill.structures import Signals, Size, Wrapper
 
 
@@ -26,14 +26,27 @@ class Model(Wrapper):
     def __init__(self, net: nn.Module, card: ModelCard) -> None:
         super().__init__()
         self.net = net
-        self.card = card
         self.trained = False
         """Whether the head has already learned `card.classes`."""
+        self.pretrained = True
+        """False if the encoder starts from random weights."""
         self.autocast_dtype: torch.dtype | None = None
-        self.incoming_bands = list(card.bands)
-        for name, values in {"mean": card.mean, "std": card.std}.items():
-            self.register_buffer(name, torch.tensor(values).float().view(1, -1, 1, 1), persistent=False)
-        self.register_buffer("picked", None, persistent=False)
+        for name in ("mean", "std", "picked"):
+            self.register_buffer(name, torch.empty(0), persistent=False)
+        self.card = card
+
+    @property
+    def card(self) -> ModelCard:
+        return self._card
+
+    @card.setter
+    def card(self, card: ModelCard) -> None:
+        self._card = card
+        self.mean = self.mean.new_tensor(card.mean).view(1, -1, 1, 1)
+        self.std = self.std.new_tensor([value or 1.0 for value in card.std]).view(
+            1, -1, 1, 1
+        )  # 0 if constant
+        self.read_from(card.bands)
 
     def read_from(self, bands: list[str]) -> None:
         """Names the bands that batches will hold, from which the model picks its own."""
@@ -54,15 +67,19 @@ class Model(Wrapper):
         # Changing the layout first is cheapest, while a pixel may still be one byte.
         images = images.contiguous(memory_format=torch.channels_last).to(self.mean.dtype)
         images = resize(images, self._working_size(images.shape[2], images.shape[3]))
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return ((images - self.mean) / self.std).contiguous(memory_format=layout)
+
+    @property
+    def channels_last(self) -> bool:
+        """False for a user's network that calls `view` in a way that the faster layout forbids."""
+        return self.card.options.get("channels_last", True)
 
     def _working_size(self, height: int, width: int) -> Size:
         if self.card.task != "segmentation":
             return self.card.input_size
         # Stretched and not padded, so that every map covers exactly the image.
-        step = self.card.options.get("size_multiple", 1)
-        rows, columns = (torch.sym_max((side + step // 2) // step, 1) for side in (height, width))
-        return rows * step, columns * step
+        return nearest_multiple((height, width), self.card.options.get("size_multiple", 1))
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.autocast_dtype is None:
@@ -75,7 +92,13 @@ class Model(Wrapper):
         alone = self.net.training and len(images) == 1
         with self.autocast(), tolerating_single_values(self.net) if alone else nullcontext():
             signals = run_to_logits(self.net, prepared)
-        return {name: value.float() for name, value in signals.items()}
+        return {name: self._every_class(value.float()) for name, value in signals.items()}
+
+    def _every_class(self, logits: Tensor) -> Tensor:
+        """A binary network's one sigmoid logit z is the softmax pair (0, z)."""
+        if logits.shape[1] == 1 and len(self.card.classes) == 2:
+            return torch.cat([torch.zeros_like(logits), logits], dim=1)
+        return logits
 
     def forward(self, images: Tensor | Image.Image) -> Any:
         """Raw pixels B×C×H×W to B×K logits, or B×K×H×W for a segmenter. One image is a batch of one."""
@@ -101,20 +124,14 @@ class Model(Wrapper):
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         """The part that pretrained weights fill, which wants a lower learning rate than a new head."""
+        if not self.pretrained:
+            return []
         if (encoder := self.encoder()) is not None:
             return list(encoder.parameters())
-        if not (last_layers := tuple(f"{path}." for path in self.card.options.get("class_layers", ()))):
-            return []
-        return [weight for name, weight in self.net.named_parameters() if not name.startswith(last_layers)]
+        head = tuple(f"{path}." for path in class_layers(self.net, len(self.card.classes)))
+        return [weight for name, weight in self.net.named_parameters() if not name.startswith(head)]
 
     def set_activation_checkpointing(self) -> None:
         """Saves memory by computing the encoder's activations again in the backward pass."""
         encoder = self.encoder()
         recompute_blocks(self.net if encoder is None else encoder)
-
-
-def resize(maps: Tensor, size: Size) -> Tensor:
-    """Bilinear, and skipped when the size is right. An exported graph keeps it, as its sizes may change."""
-    if not torch.compiler.is_exporting() and tuple(maps.shape[2:]) == tuple(size):
-        return maps
-    return F.interpolate(maps, size=size, mode="bilinear", align_corners=False)

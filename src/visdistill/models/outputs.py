@@ -61,3 +61,26 @@ def _named(output: Any) -> Signals:
         f"The network returned {found}, in which no logits were found. Return a tensor, a tuple that starts "
         "with one, or a dict with the key 'logits' or 'out'."
     )
+
+
+def class_layers(net: nn.Module, classes: int) -> dict[str, nn.Conv2d | nn.Linear]:
+    """The layers that give one value a class, by path: the last such, an auxiliary one and their twins."""
+    layers = {
+        path: layer
+        for path, layer in net.named_modules()
+        if isinstance(layer, nn.Conv2d | nn.Linear) and len(layer.weight) == classes
+    }
+    last = {"aux" in path: path for path in layers}.values()
+    return {path: layers[path] for path in layers if path in last or path.endswith(("classifier", "head"))}
+
+
+def replace_class_layers(net: nn.Module, old_classes: int, classes: int) -> None:
+    """Gives the network untrained last layers for another set of classes."""
+    for path, old in class_layers(net, old_classes).items():
+        bias = old.bias is not None
+        new: nn.Module
+        if isinstance(old, nn.Linear):
+            new = nn.Linear(old.in_features, classes, bias)
+        else:
+            new = nn.Conv2d(old.in_channels, classes, old.kernel_size, padding=old.padding, bias=bias)  # type: ignore[arg-type]
+        net.set_submodule(path, new)

@@ -1,0 +1,111 @@
+"""Model folders: `model.safetensors` holds the plain network, `model.json` its card."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors.torch import save_file
+from torch import nn
+
+from visdistill.errors import UserError
+from visdistill.files import atomic, write_json
+from visdistill.models.architectures import build
+from visdistill.models.card import ModelCard
+from visdistill.models.checkpoints import State, load_weights, read_checkpoint
+from visdistill.models.custom import PASSED
+from visdistill.models.model import Model
+from visdistill.models.request import Request
+
+WEIGHTS_FILE = "model.safetensors"
+CARD_FILE = "model.json"
+
+
+def save_model(model: Model, folder: str | Path) -> None:
+    folder = Path(folder)
+    with atomic(folder / WEIGHTS_FILE) as partial:
+        save_file(_plain_state(model), partial, metadata={"format": "pt"})
+    # Last, as the card is what makes a folder a model.
+    write_json(folder / CARD_FILE, model.card.model_dump(mode="json"))
+
+
+def load_model(folder: str | Path, trust: Sequence[str] = (), module: nn.Module | None = None) -> Model:
+    """The saved model, in eval mode on the CPU. Nothing is downloaded.
+
+    A user's own network is built by a function named in `trust` as `module:function`, or copied from `module`.
+    """
+    folder = Path(folder)
+    card = read_card(folder)
+    with torch.random.fork_rng(
+        devices=[]
+    ):  # its random start is overwritten, and must not shift a seeded run
+        model = build(_trusted_spec(folder, card, trust) if module is None else module, Request(card))
+    model.card = card
+    load_weights(model.net, read_checkpoint(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
+    model.trained = True
+    return model.eval()
+
+
+def _trusted_spec(folder: Path, card: ModelCard, trust: Sequence[str]) -> str:
+    trusted = [f"py:{name.removeprefix('py:')}" for name in ([trust] if isinstance(trust, str) else trust)]
+    if card.architecture.startswith(PASSED):
+        if len(trusted) != 1:
+            raise UserError(
+                f"{folder} holds the weights of your own {card.architecture.removeprefix(PASSED)}. Name one "
+                "function that builds it with --trust module:function, or in Python pass `module=`."
+            )
+        return trusted[0]
+    if card.architecture.startswith("py:") and card.architecture not in trusted:
+        function = card.architecture.removeprefix("py:")
+        raise UserError(
+            f"{folder} is built by the Python function {function}, and loading it runs that code. If you "
+            f"trust it, add --trust {function}."
+        )
+    return card.architecture
+
+
+def read_card(folder: Path) -> ModelCard:
+    path = folder / CARD_FILE
+    if not path.is_file():
+        inside = sorted(str(card.parent) for card in folder.glob(f"*/{CARD_FILE}"))
+        remedy = (
+            f"Did you mean {' or '.join(inside)}?"
+            if inside
+            else "Give a folder that `train` or `distill` wrote."
+        )
+        raise UserError(f"{folder} is no model folder: it has no {CARD_FILE}. {remedy}")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Copy it again.") from error
+    known = ModelCard.model_fields["format"].default
+    if isinstance(content, dict) and isinstance(found := content.get("format"), int) and found > known:
+        raise UserError(
+            f"{path} has format {found}, and this visdistill reads up to {known}. Upgrade visdistill."
+        )
+    try:
+        return ModelCard.model_validate(content)
+    except ValidationError as error:
+        faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+        raise UserError(
+            f"{path} is no valid model card ({faults}). Restore the file as it was saved."
+        ) from error
+
+
+def weights_fingerprint(model: Model) -> str:
+    """Changes with any weight, statistic or entry of the card, and not with the device or memory layout."""
+    digest = hashlib.sha256(json.dumps(model.card.model_dump(mode="json"), sort_keys=True).encode())
+    for name, value in sorted(model.net.state_dict().items()):
+        digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+        digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _plain_state(model: Model) -> State:
+    """Copies, as safetensors refuses tied weights and the channels-last layout."""
+    return {
+        name: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in model.net.state_dict().items()
+    }

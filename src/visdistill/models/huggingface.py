@@ -1,0 +1,183 @@
+"""transformers models: `hf:ID_OR_FOLDER`. Code on the hub is never run."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from visdistill.errors import UserError
+from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, spread_first_convolution, with_normalisation
+from visdistill.models.model import Model
+from visdistill.models.outputs import replace_class_layers
+from visdistill.models.request import Request, downloading
+from visdistill.models.resizing import nearest_multiple
+
+
+class Source:
+    """A model's configuration and pixel statistics: from `options` if it was saved, else from its home."""
+
+    def __init__(self, spec: str, options: dict[str, Any]) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UserError(f"{spec} needs transformers: pip install 'visdistill[hf]'") from error
+        self.library, self.spec, self.home = transformers, spec, spec.removeprefix("hf:")
+        processor = {}
+        if "hf_config" in options:
+            settings = options["hf_config"]
+        else:
+            with downloading(spec):
+                found = transformers.AutoConfig.from_pretrained(self.home, trust_remote_code=False)
+                processor = self._processor_settings()
+            settings = json.loads(found.to_json_string(use_diff=False))
+        self.options = {"hf_config": _without_code(settings)}
+        self.config = transformers.AutoConfig.for_model(**_without_code(settings))
+        # A processor that names no statistics leaves them to its class, as for a folder with no processor.
+        normalises = processor.get("do_normalize", True)
+        self.mean = _per_colour(processor.get("image_mean") or IMAGENET_MEAN if normalises else 0.0)
+        self.std = _per_colour(processor.get("image_std") or IMAGENET_STD if normalises else 1.0)
+
+    def _processor_settings(self) -> dict[str, Any]:
+        path = self.library.utils.cached_file(
+            self.home, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+        )
+        return self.library.ImageProcessingMixin.get_image_processor_dict(path)[0] if path else {}
+
+    def supports(self, auto_class: str) -> bool:
+        return type(self.config) in getattr(self.library, auto_class)._model_mapping
+
+    def build(self, auto_class: str, pretrained: bool) -> tuple[Any, bool]:
+        """The network, and whether the pretrained weights held its head too."""
+        if not self.supports(auto_class):
+            raise UserError(
+                f"{self.spec} is a {self.config.model_type!r} model, for which transformers has no "
+                f"{auto_class}. Choose another model."
+            )
+        loader = getattr(self.library, auto_class)
+        common = {"trust_remote_code": False, "dtype": torch.float32}
+        if not pretrained:
+            return loader.from_config(self.config, **common), False
+        with downloading(self.spec), self._quiet():
+            net, found = loader.from_pretrained(
+                self.home, config=self.config, output_loading_info=True, **common
+            )
+        missing = set(found["missing_keys"])
+        body = "" if net.base_model is net else f"{net.base_model_prefix}."
+        # A backbone adds norms of its own to its outputs, and a pooler is of no use to us.
+        if lacking := sorted(k for k in missing if k.startswith(body) and not ("norm" in k or "pooler" in k)):
+            raise UserError(f"{self.spec} has no weights for {', '.join(lacking[:5])}. Choose another model.")
+        return net.train(), not missing
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        """transformers prints a table of the head's keys whenever a head is new or dropped, as it is meant to be."""
+        logging = self.library.logging
+        level = logging.get_verbosity()
+        logging.set_verbosity_error()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(level)
+
+    def encoder(self, pretrained: bool) -> tuple[nn.Module, int]:
+        """A network for `feature_maps`, and its patch size if it is a plain ViT, else 1."""
+        patch = getattr(self.config, "patch_size", None)
+        if isinstance(patch, int) and not hasattr(self.config, "depths"):
+            net, _ = self.build("AutoModel", pretrained)
+            net.pooler = None
+        else:
+            patch = 1
+            backbone = self.supports("AutoBackbone")
+            if backbone:
+                self.config.out_features = self.config.stage_names[-4:]
+            net, _ = self.build("AutoBackbone" if backbone else "AutoModel", pretrained)
+        _freeze_unused(net)
+        return net, patch
+
+
+def feature_maps(net: Any, images: Tensor, patch: int) -> list[Tensor]:
+    """B×C×h×w maps: the stages of a hierarchical network, or a plain ViT's last tokens on their grid."""
+    if patch == 1:
+        if hasattr(net, "out_features"):
+            return list(net(images).feature_maps)
+        return list(net(images, output_hidden_states=True).hidden_states)
+    any_size = {"interpolate_pos_encoding": True} if _has_one_size(net) else {}
+    rows, columns = images.shape[2] // patch, images.shape[3] // patch
+    tokens = net(images, **any_size).last_hidden_state
+    patches = tokens[:, tokens.shape[1] - rows * columns :]  # class and register tokens come first
+    return [patches.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)]
+
+
+def create_classifier(spec: str, request: Request) -> Model:
+    source = Source(spec, request.card.options)
+    net, changes = _with_head(source, "AutoModelForImageClassification", request)
+    options = source.options
+    if _has_one_size(net):
+        side = source.config.image_size
+        changes["input_size"] = (side, side) if isinstance(side, int) else tuple(side)
+        options = options | {"fixed_size": True}
+    elif isinstance(patch := getattr(source.config, "patch_size", None), int):
+        changes["input_size"] = nearest_multiple(request.card.input_size, patch)
+    return _wrapped(net, source, request, options, changes)
+
+
+def create_segmenter(source: Source, request: Request) -> Model:
+    net, changes = _with_head(source, "AutoModelForSemanticSegmentation", request)
+    return _wrapped(net, source, request, source.options | {"size_multiple": 32}, changes)
+
+
+def _with_head(source: Source, auto_class: str, request: Request) -> tuple[Any, dict[str, Any]]:
+    classes = request.card.classes
+    if request.pretrained:
+        net, has_head = source.build(auto_class, pretrained=True)
+        own = [net.config.id2label[index] for index in range(net.config.num_labels)]
+        if has_head and request.keep_head:
+            return net, {"classes": own}
+        replace_class_layers(net, len(own), len(classes))
+        return net, {}
+    source.config.id2label = dict(enumerate(classes))
+    return source.build(auto_class, pretrained=False)[0], {}
+
+
+def _wrapped(
+    net: Any, source: Source, request: Request, options: dict[str, Any], changes: dict[str, Any]
+) -> Model:
+    spread_first_convolution(net, request.card.bands)
+    _freeze_unused(net)
+    card = request.describe(source.spec, options, **changes)
+    # The card names the classes, and a thousand labels would bury the rest of it.
+    card.options["hf_config"].pop("id2label", None)
+    card.options["hf_config"].pop("label2id", None)
+    model = Model(net, with_normalisation(card, source.mean, source.std))
+    model.trained = "classes" in changes
+    return model
+
+
+def _has_one_size(net: nn.Module) -> bool:
+    return "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
+
+
+def _freeze_unused(net: nn.Module) -> None:
+    """DDP waits for a gradient for every parameter, and the mask token is for pretraining only."""
+    for name, weight in net.named_parameters():
+        if name.endswith("mask_token"):
+            weight.requires_grad_(False)
+
+
+def _without_code(settings: Any) -> Any:
+    """Drops the settings through which a configuration can name code or kernels to fetch."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: _without_code(value)
+        for key, value in settings.items()
+        if key not in ("auto_map", "quantization_config", "use_kernels") and "_implementation" not in key
+    }
+
+
+def _per_colour(value: Any) -> list[float]:
+    return [float(value)] * 3 if isinstance(value, int | float) else list(value)
