@@ -58,6 +58,6 @@ def holistic(
 
 @loss
 def critic_hinge(student: Tensor, teacher: Tensor, critic: Scorer) -> Tensor:
-    """The critic's hinge loss, which needs no penalty: mean ReLU(1 − D(teacher)) + mean ReLU(1 + D(student))."""
+    """The critic's loss with no penalty: mean ReLU(1 − D(teacher)) + mean ReLU(1 + D(student))."""
     student = match_size(student.detach(), teacher)
     return (1 - _scores(critic, teacher)).relu().mean() + (1 + _scores(critic, student)).relu().mean()

@@ -29,7 +29,7 @@ def check_axes(student: Tensor, teacher: Tensor, axes: int | None = None) -> Non
 def check_levels(student: Sized, teacher: Sized, weights: Sized | None = None) -> None:
     if not len(student) == len(teacher) > 0:
         raise UserError(
-            f"Got {len(student)} student maps and {len(teacher)} teacher maps. Give one of each for every level."
+            f"Got {len(student)} student maps and {len(teacher)} teacher maps. Give one of each a level."
         )
     if weights is not None and len(weights) != len(student):
         raise UserError(

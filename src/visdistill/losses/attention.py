@@ -54,8 +54,8 @@ def _on_grids(student: Tensor, teacher: Tensor, grid: Sequence[int] | None) -> t
     if student.ndim == 3:
         if student.shape[1] != teacher.shape[1]:
             raise UserError(
-                f"The student's tokens {tuple(student.shape)} and the teacher's {tuple(teacher.shape)} differ "
-                "in number. Pass them as B×d×h×w maps, so that they can be pooled to one grid."
+                f"The student's tokens {tuple(student.shape)} and the teacher's {tuple(teacher.shape)} "
+                "differ in number. Pass them as B×d×h×w maps, so that they can be pooled to one grid."
             )
         size = (1, student.shape[1]) if grid is None else _check_grid(grid, student.shape[1])
         student, teacher = student.mT.unflatten(2, size), teacher.mT.unflatten(2, size)

@@ -20,7 +20,7 @@ ClassSets: TypeAlias = Sequence[Sequence[int]]
 
 @lru_cache(maxsize=32)
 def _index(sets: tuple[tuple[int, ...], ...], classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The listed classes and the set of each. Cached, so that a training step copies nothing to the device."""
+    """The listed classes and the set of each. Cached, so that a step copies nothing to the device."""
     members = [index for indices in sets for index in indices]
     if not all(sets):
         raise UserError(f"Class set {sets.index(())} is empty. Give it a class, or remove it on both sides.")
@@ -69,7 +69,7 @@ def mapped_kd(
     teacher_sets: ClassSets,
     temperature: float = 2.0,
 ) -> Tensor:
-    """`kd` over shared classes, of which the j-th is `student_sets[j]` in one head, `teacher_sets[j]` in the other."""
+    """`kd` over shared classes: the j-th is `student_sets[j]` in one head, `teacher_sets[j]` in the other."""
     if len(student_sets) != len(teacher_sets):
         raise UserError(
             f"Got {len(student_sets)} student_sets and {len(teacher_sets)} teacher_sets. "

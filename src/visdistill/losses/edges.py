@@ -39,7 +39,7 @@ def edge_band(labels: Tensor, radius: int = 8, ignore_index: int = VOID) -> Tens
     if radius < 1:
         raise UserError(f"radius is {radius}, which leaves no band. Use at least 1.")
     valid = is_labelled(labels, ignore_index)
-    # The window holds another class if it holds a higher label or a lower one. Ignored pixels rank 0 both ways.
+    # Another class is a higher label or a lower one. Ignored pixels rank 0 both ways.
     rising = labels.int() + 1
     ranks = (rising * valid, (torch.iinfo(torch.int32).max - rising) * valid)
     higher, lower = (_window_max(rank, radius) > rank for rank in ranks)

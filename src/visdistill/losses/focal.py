@@ -60,7 +60,7 @@ class ContextBlock(nn.Module):
 
 def _cells(edges: Tensor, extent: int, cells: int) -> tuple[Tensor, Tensor]:
     """For n×2 pixel edges along one axis: n×cells booleans of the cells covered, and their unclipped number."""
-    # Divided by a tensor, since CUDA turns division by a number into a product, which can miss a whole cell.
+    # Divided by a tensor: CUDA multiplies by the inverse of a plain number, which can be a cell off.
     edges = edges.clamp(0, extent) * cells / edges.new_full((1,), extent)
     first, last = edges[:, :1].floor(), edges[:, 1:].ceil()
     index = torch.arange(cells, device=edges.device)

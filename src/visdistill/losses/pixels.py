@@ -1,4 +1,4 @@
-"""Losses on dense maps that compare distributions: over the classes of a pixel, or the pixels of a channel."""
+"""Losses that compare dense distributions: over the classes of a pixel, or the pixels of a channel."""
 
 from collections.abc import Sequence
 

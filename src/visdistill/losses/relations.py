@@ -85,7 +85,7 @@ def spectral_clusters(teacher: Tensor, clusters: int = 8, max_grid: int = 16) ->
 def spectral(
     student: Tensor, teacher: Tensor, clusters: int = 8, tau: float = 0.1, max_grid: int = 16
 ) -> Tensor:
-    """Cluster the teacher's places, then match how near each place is to each cluster. Channels may differ."""
+    """Cluster the teacher's places, then match how near each place is to each cluster. Widths may differ."""
     check_axes(student, teacher, 1)
     student, teacher = (_pooled_nodes(x, teacher, max_grid) for x in (student, teacher))
     members = F.one_hot(_cluster_nodes(teacher, clusters), clusters)
