@@ -59,7 +59,7 @@ class ContextBlock(nn.Module):
 
 
 def _cells(edges: Tensor, extent: int, cells: int) -> tuple[Tensor, Tensor]:
-    """For n×2 pixel edges along one axis: n×cells booleans of the cells covered, and their unclipped number."""
+    """For n×2 pixel edges along one axis: which cells each covers, and how many before clipping."""
     # Divided by a tensor: CUDA multiplies by the inverse of a plain number, which can be a cell off.
     edges = edges.clamp(0, extent) * cells / edges.new_full((1,), extent)
     first, last = edges[:, :1].floor(), edges[:, 1:].ceil()
@@ -149,13 +149,13 @@ class FGD(nn.Module):
         self, student: Tensor, teacher: Tensor, boxes: Sequence[Tensor], image_size: Sequence[int]
     ) -> Tensor:
         weight, bias = (None, None) if self.adapter is None else (self.adapter.weight, self.adapter.bias)
-        contexts = self.context_student, self.context_teacher
         return fgd(
             student,
             teacher,
             boxes,
             image_size,
-            *contexts,
+            self.context_student,
+            self.context_teacher,
             adapter_weight=weight,
             adapter_bias=bias,
             **self.settings,
