@@ -1,0 +1,39 @@
+"""Knowledge distillation for segmentation, detection and classification.
+
+Names are imported at first use, so that `visdistill --help` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from visdistill.errors import UserError as UserError
+
+if TYPE_CHECKING:
+    from visdistill import losses as losses
+    from visdistill.commands.animate import animate as animate
+    from visdistill.commands.check import check as check
+    from visdistill.commands.demo import demo as demo
+    from visdistill.commands.distill import distill as distill
+    from visdistill.commands.eval import eval as eval
+    from visdistill.commands.export import export as export
+    from visdistill.commands.layers import layers as layers
+    from visdistill.commands.load import load as load
+    from visdistill.commands.predict import predict as predict
+    from visdistill.commands.recipes import recipes as recipes
+    from visdistill.commands.report import report as report
+    from visdistill.commands.run import run as run
+    from visdistill.commands.train import train as train
+    from visdistill.distill import *  # noqa: F403
+
+_COMMANDS = "animate check demo distill eval export layers load predict recipes report run train".split()  # noqa: SIM905
+
+
+def __getattr__(name: str) -> Any:
+    if name in _COMMANDS:
+        return getattr(import_module(f"visdistill.commands.{name}"), name)
+    if name == "losses":
+        return import_module("visdistill.losses")
+    # Distiller and the terms.
+    if name[0].isupper() and name in (distillation := import_module("visdistill.distill")).__all__:
+        return getattr(distillation, name)
+    raise AttributeError(f"module 'visdistill' has no attribute {name!r}")

@@ -19,6 +19,8 @@ class ModelCard(BaseModel):
     classes: list[str]
     class_ids: list[int]
     """What the user's files call each class: category ids, or mask values."""
+    subset: dict[str, list[int]] | None = None
+    """For a model that is used for other classes than its own: each of those, as indices into `classes`."""
     bands: list[str]
     mean: list[float]
     """Per band, in raw pixel units."""

@@ -14,6 +14,9 @@ def jitter(rng: np.random.Generator, images: Tensor, settings: Augmentation) -> 
     strength = settings.colour_strength * (rng.random(rows) < settings.colour)
     factors = torch.from_numpy(1 + strength * rng.uniform(-1, 1, (3, rows))).float()
     brightness, contrast, saturation = factors[..., None, None]
+    if bands != 3:
+        # Saturation would leak one band into another, and theirs may be unrelated quantities.
+        saturation = torch.ones_like(saturation)
     mixer = brightness * contrast * (saturation * torch.eye(bands) + (1 - saturation) / bands)
     offset = brightness * (1 - contrast) * images.mean(dim=(2, 3))[..., None]
     return torch.baddbmm(offset, mixer, images.flatten(2)).view(images.shape)

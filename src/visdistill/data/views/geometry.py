@@ -86,7 +86,9 @@ def resize_image(image: Tensor, size: Size) -> Tensor:
 
 def resize_map(labels: Tensor, size: Size) -> Tensor:
     """An h×w map of any type to H×W, by the nearest pixel."""
-    rows, columns = (((torch.arange(n) + 0.5) * old / n).long() for n, old in zip(size, labels.shape, strict=True))
+    rows, columns = (
+        ((torch.arange(n) + 0.5) * old / n).long() for n, old in zip(size, labels.shape, strict=True)
+    )
     return labels[rows][:, columns]
 
 

@@ -39,7 +39,9 @@ def draw_mix(rng: np.random.Generator, rows: int, size: Size, settings: Augmenta
         side = math.sqrt(rng.random())
         # Corners lie on a grid of 8, so that a teacher's coarser map is cut along the same lines.
         height, width = (min(n, round(n * side / 8) * 8) for n in size)
-        top, left = (8 * int(rng.integers((n - cut) // 8 + 1)) for n, cut in zip(size, (height, width), strict=True))
+        top, left = (
+            8 * int(rng.integers((n - cut) // 8 + 1)) for n, cut in zip(size, (height, width), strict=True)
+        )
         return Mix(partners, 1 - height * width / math.prod(size), size, Window(top, left, height, width))
     if settings.mixup:
         return Mix(partners, float(rng.beta(settings.mixup, settings.mixup)), size)

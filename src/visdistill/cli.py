@@ -1,0 +1,220 @@
+"""The command line: parsing and display only. Nothing heavy is imported before a command runs."""
+
+import inspect
+import json as json_text
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_origin
+
+from cyclopts import App, Parameter
+from pydantic import BaseModel
+
+import visdistill
+from visdistill.aliases import TaskName
+from visdistill.config.settings import DistillSettings, Inference, Opening, RunSettings, TrainSettings
+from visdistill.console import printable, say, table
+from visdistill.errors import UserError
+
+app = App(
+    name="visdistill",
+    help="Distil a large vision model into a small, fast one, with evidence of whether it helped.",
+    version=lambda: version("visdistill"),
+    default_parameter=Parameter(negative=()),
+    result_action="return_none",
+    help_format="plaintext",
+)
+
+Data = Annotated[Path, Parameter(help="A data folder, or a dataset YAML.")]
+Model = Annotated[
+    str, Parameter(help="A model folder, an .onnx file, or a name such as hf:ID or py:module:function.")
+]
+Out = Annotated[Path, Parameter(help="The folder to write.")]
+Config = Annotated[Path | None, Parameter(help="A YAML file of settings. Flags win.")]
+Trust = Annotated[
+    tuple[str, ...], Parameter(help="A module:function that a file names and that may be imported.")
+]
+Json = Annotated[bool, Parameter(help="Print one JSON value on stdout.")]
+
+
+def command(schema: type[BaseModel] | None = None) -> Callable[[Any], Any]:
+    """Registers a command, whose `**options` become one flag for each field of the schema."""
+
+    def register(function: Any) -> Any:
+        if schema:
+            own = list(inspect.signature(function).parameters.values())[:-1]
+            fields = {name: field for name, field in schema.model_fields.items() if name != "augmentation"}
+            function.__signature__ = inspect.Signature([*own, *(_flag(*item) for item in fields.items())])
+            function.__annotations__ = {
+                p.name: p.annotation for p in function.__signature__.parameters.values()
+            }
+        return app.command(function, sort_key=function.__code__.co_firstlineno)
+
+    return register
+
+
+def _flag(name: str, field: Any) -> inspect.Parameter:
+    # The schema parses everything but plain numbers, switches and choices, so those others stay text.
+    plain = field.annotation in (int, float, bool) or get_origin(field.annotation) is Literal
+    kind = Annotated[
+        (field.annotation if plain else str) | None, Parameter(help=field.description, group="Settings")
+    ]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+
+
+@command()
+def demo(*, task: TaskName = "segmentation", out: Path | None = None, device: str = "auto") -> None:
+    """Run the whole pipeline on synthetic scenes, with no download. Writes to runs/demo-TASK."""
+    visdistill.demo(task, out, device=device)
+
+
+@command(RunSettings)
+def run(data: Data, /, *, out: Out, config: Config = None, trust: Trust = (), **options: Any) -> None:
+    """Train a teacher and a baseline, distil a student, export it and report. Repeat it to continue."""
+    visdistill.run(data, out, config=config, trust=trust, **options)
+
+
+@command()
+def check(
+    data: Data,
+    /,
+    *,
+    json: Json = False,
+    out: Annotated[Path | None, Parameter(help="A folder for a contact sheet with the labels drawn.")] = None,
+    task: TaskName | None = None,
+    unlabelled: Path | None = None,
+) -> None:
+    """Read every file; show what was found and what is wrong. Exits 0 if training can go ahead."""
+    found = visdistill.check(data, out, task=task, unlabelled=unlabelled)
+    if json:
+        print(json_text.dumps(found, indent=2))
+    else:
+        _show_check(found)
+    if not found["usable"]:
+        raise UserError("Training cannot go ahead until the errors are mended.")
+
+
+@command(TrainSettings)
+def train(data: Data, /, *, out: Out, config: Config = None, trust: Trust = (), **options: Any) -> None:
+    """Train one model on labels alone: a teacher or a baseline."""
+    visdistill.train(data, out, config=config, trust=trust, **options)
+
+
+@command(DistillSettings)
+def distill(data: Data, /, *, out: Out, config: Config = None, trust: Trust = (), **options: Any) -> None:
+    """Train a student under a teacher that is already trained."""
+    visdistill.distill(data, out, config=config, trust=trust, **options)
+
+
+@command(Inference)
+def eval(
+    model: Model,
+    data: Data,
+    /,
+    *,
+    split: Annotated[str | None, Parameter(help="Default: test if there is one, otherwise val.")] = None,
+    json: Json = False,
+    trust: Trust = (),
+    **options: Any,
+) -> None:
+    """Score a model or an ONNX file."""
+    scores = visdistill.eval(model, data, split=split, trust=trust, **options)
+    if json:
+        print(json_text.dumps(asdict(scores), indent=2))
+        return
+    table(
+        ("class", scores.metric),
+        ((name, "absent" if v is None else f"{v:.1f}") for name, v in scores.per_class.items()),
+    )
+    print(f"{scores.metric} on {scores.details['split']}: {scores.score:.2f}")
+
+
+@command(Inference)
+def predict(
+    model: Model,
+    input: Annotated[Path, Parameter(help="An image, or a folder and its subfolders.")],
+    /,
+    *,
+    out: Out,
+    overlays: Annotated[bool, Parameter(negative="--no-overlays", help="Draw pictures in overlays/.")] = True,
+    label_ids: Annotated[
+        bool, Parameter(help="Write the training masks' own values, not class indices.")
+    ] = False,
+    trust: Trust = (),
+    **options: Any,
+) -> None:
+    """Write masks, boxes or classes for new images."""
+    visdistill.predict(model, input, out, overlays=overlays, label_ids=label_ids, trust=trust, **options)
+
+
+@command(Opening)
+def export(
+    model: Model,
+    /,
+    *,
+    out: Out,
+    data: Annotated[Path | None, Parameter(help="Images to compare the file with PyTorch on.")] = None,
+    raw: Annotated[bool, Parameter(help="Leave out a detector's non-maximum suppression.")] = False,
+    trust: Trust = (),
+    **options: Any,
+) -> None:
+    """Write model.onnx: raw pixels in, with the class names in its metadata."""
+    visdistill.export(model, data, out, raw=raw, trust=trust, **options)
+
+
+@command()
+def recipes(name: str | None = None, /) -> None:
+    """List the recipes, or print one to copy and edit."""
+    print(visdistill.recipes(name))
+
+
+@command(Opening)
+def layers(model: Model, teacher: str | None = None, /, *, trust: Trust = (), **options: Any) -> None:
+    """Show a model's taps with their shapes. For a student and a teacher, also the pairs of each role."""
+    print(printable(visdistill.layers(model, teacher, trust=trust, **options)))
+
+
+@command()
+def report(
+    *runs: Path, out: Annotated[Path | None, Parameter(help="The HTML file to write.")] = None
+) -> None:
+    """Rebuild a run's report, or set several runs side by side."""
+    visdistill.report(*runs, out=out)
+
+
+@command()
+def animate(
+    run: Path, frames: Path, /, *, out: Path, max_frames: int = 100, device: str = "auto", trust: Trust = ()
+) -> None:
+    """Write a GIF of input, baseline, student and teacher over a folder of frames."""
+    visdistill.animate(run, frames, out, max_frames=max_frames, device=device, trust=trust)
+
+
+def _show_check(found: dict[str, Any]) -> None:
+    def counted(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+    say(f"Task: {found['task']}\nLayout: {found['layout']}\nBands: {', '.join(found['band_names'])}")
+    say(f"Images: {counted(found['splits'] | {'unlabelled': found['unlabelled']})}")
+    say(f"Commonest sizes: {counted(found['sizes'])}")
+    total = max(1, sum(found["class_counts"].values()))
+    table(
+        ("class", "count", "share"),
+        ((name, f"{n:,}", f"{n / total:.1%}") for name, n in found["class_counts"].items()),
+    )
+    for note in found["notes"]:
+        say(note)
+    for problem in found["problems"]:
+        say(f"{problem['severity'].capitalize()}: {problem['file']}: {problem['message']}")
+    if found["contact_sheet"]:
+        say(f"Contact sheet: {found['contact_sheet']}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments)
+    except (UserError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""Distilling from a teacher that is already trained."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from visdistill.commands.steps import teachers
+from visdistill.commands.steps.building import build
+from visdistill.commands.steps.estimate import announce, describe, training_seconds
+from visdistill.commands.steps.evidence import Evidence
+from visdistill.commands.steps.fitting import fit, is_finished
+from visdistill.commands.steps.job import plan
+from visdistill.commands.steps.lesson import distillation
+from visdistill.commands.steps.opening import Data
+from visdistill.config.settings import DistillSettings
+from visdistill.models.folder import WEIGHTS_FILE
+from visdistill.report.records import Results
+
+
+def distill(
+    data: Data,
+    out: str | Path,
+    *,
+    config: str | Path | None = None,
+    trust: Sequence[str] = (),
+    **options: Any,
+) -> Results:
+    """Trains a student under `teacher`, and leaves its model folder at `out`.
+
+    `options` are the fields of `DistillSettings`. Called again, it continues where it stopped.
+    """
+    job = plan(DistillSettings, data, Path(out), config, trust, options)
+    teacher = teachers.as_given(job)
+    teachers.require_knowledge(job, teacher)
+    lesson = distillation(job, build(job, "student"), teacher)
+    lines = [
+        describe("Teacher", teacher, None),
+        describe("Student", lesson.model, lesson.steps),
+        *lesson.describe(),
+    ]
+    announce(job, lines, 0 if is_finished(job.out) else training_seconds(job, lesson))
+    job.freeze(cache=lesson.cache_mode)
+    evidence = Evidence(job)
+    notes = teachers.doubts(job, evidence.score("teacher", teacher))
+    seconds = fit(job, lesson, job.out, "Student")
+    evidence.score("student", lesson.model, job.out / WEIGHTS_FILE, seconds)
+    return evidence.record(
+        recipe=job.settings.recipe.name,
+        distillation=lesson.describe(),
+        student_only=lesson.student_only,
+        notes=notes + teachers.caveats(job, teacher),
+    )

@@ -1,0 +1,111 @@
+"""Training one model into its folder, once."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from visdistill.commands.steps.building import predictor_for
+from visdistill.commands.steps.job import Job
+from visdistill.commands.steps.lesson import Lesson
+from visdistill.config.settings import Training
+from visdistill.console import say, warn
+from visdistill.data.views.batch import Batch
+from visdistill.distill import health
+from visdistill.errors import UserError
+from visdistill.files import write_json
+from visdistill.models.checkpoints import load_weights, read_checkpoint
+from visdistill.models.folder import WEIGHTS_FILE
+from visdistill.training import checkpoint
+from visdistill.training.evaluation import evaluate, spread
+from visdistill.training.hardware import loader_workers
+from visdistill.training.loop import Trainer, inputs
+from visdistill.training.optimiser import Optimisation
+
+FINISHED = "training.json"
+_CURVE_POINTS = 4
+_CURVE_IMAGES = 200
+_EPOCHS_BETWEEN_HEALTH_CHECKS = 5
+_MOST_HEALTH_CHECKS = 10
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / FINISHED).exists() and (folder / WEIGHTS_FILE).exists()
+
+
+def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
+    """Leaves `lesson.model` trained, and returns the seconds that took, filling the cache included."""
+    settings = job.settings
+    if is_finished(folder):
+        say(f"{label}: already trained in {folder}.")
+        load_weights(lesson.model.net, read_checkpoint(folder / WEIGHTS_FILE), folder)
+    else:
+        started = time.monotonic()
+        if lesson.cache:
+            lesson.cache.fill(lesson.teach)
+        filling = time.monotonic() - started
+        seconds = trainer_for(job, lesson).fit(
+            lesson.batches,
+            folder,
+            label=label,
+            workers=loader_workers(job.device) if settings.workers is None else settings.workers,
+            checkpoint_seconds=settings.checkpoint_seconds,
+            review=_Review(job, lesson, label),
+        )
+        write_json(
+            folder / FINISHED, {"steps": lesson.steps, "seconds": filling + seconds, "cache_seconds": filling}
+        )
+        (folder / checkpoint.FILE_NAME).unlink()
+    lesson.model.eval()
+    return json.loads((folder / FINISHED).read_bytes())["seconds"]
+
+
+def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
+    settings = job.settings
+    if settings.activation_checkpointing:
+        lesson.model.set_activation_checkpointing()
+    optimisation = Optimisation(
+        lesson.steps,
+        settings.optimizer,
+        settings.learning_rate,
+        settings.encoder_learning_rate,
+        settings.weight_decay,
+        settings.clip,
+    )
+    return Trainer(lesson.model, lesson.distiller, optimisation)
+
+
+class _Review:
+    """Scores and health checks along the way. They never choose a checkpoint: the last step's weights count."""
+
+    def __init__(self, job: Job[Any], lesson: Lesson, label: str) -> None:
+        self.job, self.lesson, self.label = job, lesson, label
+        self.said: set[str] = set()
+        self.steps_a_check = max(job.steps(_EPOCHS_BETWEEN_HEALTH_CHECKS), lesson.steps / _MOST_HEALTH_CHECKS)
+
+    def __call__(self, before: int, done: int, batch: Batch) -> float | None:
+        steps = self.lesson.steps
+        if self.lesson.distiller.terms and math.ceil(before / self.steps_a_check) < math.ceil(
+            done / self.steps_a_check
+        ):
+            self._check_health(done, batch)
+        if before * _CURVE_POINTS // steps == done * _CURVE_POINTS // steps:
+            return None
+        model, items = self.lesson.model, spread(self.job.data.splits["val"], _CURVE_IMAGES)
+        modes = {module: module.training for module in model.modules()}
+        scores = evaluate(self.job.task, predictor_for(model.eval()), items)
+        for module, training in modes.items():
+            module.training = training
+        say(f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f}")
+        return scores.score
+
+    def _check_health(self, done: int, batch: Batch) -> None:
+        recipe = self.job.settings.recipe
+        findings = health.check(self.lesson.distiller, **inputs(batch.to(self.job.device)))
+        if findings and recipe.health_stops:
+            raise UserError("\n".join(findings))
+        for finding in findings:
+            if finding not in self.said:
+                warn(finding)
+        self.said.update(findings)

@@ -1,0 +1,168 @@
+"""Putting a student, a teacher, a recipe and a cache together."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from visdistill.commands.steps.job import Job
+from visdistill.config.settings import DistillSettings, Training
+from visdistill.data.views.pool import Pool
+from visdistill.distill.cache.store import Store
+from visdistill.distill.cache.views import ViewsCache
+from visdistill.distill.cache.warp import WarpCache
+from visdistill.distill.distiller import Distiller
+from visdistill.distill.terms import build_term
+from visdistill.errors import UserError
+from visdistill.models.detection import Detector, inherit
+from visdistill.models.folder import weights_fingerprint
+from visdistill.models.model import Model
+from visdistill.structures import IGNORE, Signals
+from visdistill.training.batches import Batches
+from visdistill.training.hardware import loader_workers
+
+_POOL_BYTES = 4 * 2**30
+_EPOCHS_A_VIEW = 3
+
+
+@dataclass
+class Lesson:
+    """All that one model's training needs."""
+
+    model: Model
+    distiller: Distiller
+    batches: Batches
+    steps: int
+    cache: WarpCache | ViewsCache | None = None
+    cache_mode: str = "off"
+    student_only: list[str] = field(default_factory=list)
+
+    def teach(self, images: Tensor) -> Signals:
+        return self.distiller.teach(images.to(self.model.mean.device))
+
+    def describe(self) -> list[str]:
+        teacher = (
+            f"`{self.cache_mode}` cache of {self.cache.bytes / 2**20:,.0f} MiB" if self.cache else "live"
+        )
+        return [*self.distiller.describe(), f"Teacher: {teacher}"]
+
+
+def supervised(job: Job[Training], model: Model, epochs: float) -> Lesson:
+    batches, steps = _batches(job, model, with_unlabelled=False), job.steps(epochs)
+    example = batches.view(0).images[:2].to(job.device)
+    distiller = Distiller(
+        model, None, [], example, criterion=partial(job.task.loss, model), total_steps=steps
+    )
+    return Lesson(model, distiller, batches, steps)
+
+
+def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> Lesson:
+    settings, recipe = job.settings, job.settings.recipe
+    if job.task.name not in recipe.tasks:
+        raise UserError(f"Recipe {recipe.name} is for {' and '.join(recipe.tasks)}, not {job.task.name}.")
+    batches, steps = _batches(job, student, with_unlabelled=True), job.steps(settings.epochs)
+    subset = teacher.card.subset
+    distiller = Distiller(
+        student,
+        teacher,
+        [build_term(_with_band_index(term, job.data.bands), job.trust) for term in recipe.terms],
+        batches.view(0).images[:2].to(job.device),
+        criterion=partial(job.task.loss, student),
+        task_weight=recipe.task_weight,
+        class_map=subset and ([[job.data.classes.index(name)] for name in subset], list(subset.values())),
+        total_steps=steps,
+        loss_aware=recipe.loss_aware,
+        ignore_index=IGNORE,
+    )
+    if not distiller.terms:
+        return supervised(job, student, settings.epochs)
+
+    lesson = Lesson(student, distiller, batches, steps)
+    if recipe.pseudo_samples and not job.unlabelled and not job.task.blends:
+        raise UserError(f"Recipe {recipe.name} has `pseudo_samples`, which are for classification.")
+    if (job.unlabelled or recipe.pseudo_samples) and (rows := round(recipe.unlabelled_ratio * batches.rows)):
+        lesson.batches = replace(batches, extra_rows=rows)
+        lesson.student_only.append(
+            f"{len(job.unlabelled):,} unlabelled images" if job.unlabelled else "blended images"
+        )
+    if (
+        recipe.inherit
+        and isinstance(student, Detector)
+        and isinstance(teacher, Detector)
+        and (parts := inherit(student, teacher))
+    ):
+        lesson.student_only.append(f"the teacher's weights for {', '.join(parts)}")
+    if distiller.needed:
+        _choose_cache(job, lesson, teacher)
+    return lesson
+
+
+def _with_band_index(term: dict[str, Any], bands: list[str]) -> dict[str, Any]:
+    """A recipe names a band; a term finds it by position."""
+    if not isinstance(band := term.get("band"), str):
+        return term
+    if band not in bands:
+        raise UserError(
+            f"The `{term.get('loss')}` term needs the band {band}, but the images hold {', '.join(bands)}."
+        )
+    return term | {"band": bands.index(band)}
+
+
+def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches:
+    settings = job.settings
+    size = settings.size if job.task.dense else model.card.input_size
+    workers = loader_workers(job.device) if settings.workers is None else settings.workers
+    pool = Pool(
+        job.labelled + job.unlabelled if with_unlabelled else job.labelled,
+        partial(job.task.working_size, view=size, max_side=settings.max_side),
+        _POOL_BYTES // max(1, workers),
+    )
+    return Batches(
+        task=job.task,
+        pool=pool,
+        labelled=len(job.labelled),
+        classes=len(job.data.classes),
+        fill=job.data.mean,
+        eight_bit=job.data.eight_bit,
+        size=size,
+        rows=settings.batch_size,
+        augmentation=settings.augmentation,
+        seed=settings.seed,
+    )
+
+
+def _choose_cache(job: Job[DistillSettings], lesson: Lesson, teacher: Model) -> None:
+    """Gives the lesson the cache that was asked for, or the fastest valid one that fits the disk, or none."""
+    settings, batches, distiller = job.settings, lesson.batches, lesson.distiller
+    identity = f"{weights_fingerprint(teacher)} {teacher.autocast_dtype} {job.data.bands}"
+    store = Store(settings.cache_dir or job.out / "cache", identity, distiller.needed)
+    example = lesson.teach(batches.view(0).images)
+    warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade
+    if settings.cache == "warp" and not warpable:
+        raise UserError(
+            "--cache warp is for a segmenter's logits and feature maps, without attention terms or `degrade`. "
+            "Use --cache views, off or auto."
+        )
+    views = job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW)
+    offers: dict[str, tuple[WarpCache | ViewsCache, Batches]] = {}
+    # Features do not follow a flip or a zoom as logits do, so they are warped only on request.
+    if warpable and (settings.cache == "warp" or not distiller.needs_features):
+        offers["warp"] = WarpCache(store, batches.pool, batches.size, example), batches
+    if settings.cache == "views" or (views < lesson.steps and not distiller.needs_features):
+        repeating = replace(batches, repeated=min(views, lesson.steps))
+        offers["views"] = ViewsCache(store, repeating.view, min(views, lesson.steps), example), repeating
+    lesson.batches = replace(batches, live_teacher=True)
+    for mode, (cache, cached_batches) in offers.items():
+        if settings.cache == mode and cache.bytes > store.room():
+            raise UserError(
+                f"The `{mode}` cache needs {cache.bytes / 2**30:.1f} GiB, more than half of the free disk at "
+                f"{store.folder.parent}. Use another --cache-dir, fewer --views, or --cache off."
+            )
+        if settings.cache in (mode, "auto") and cache.bytes <= store.room():
+            lesson.cache, lesson.cache_mode, lesson.batches = (
+                cache,
+                mode,
+                replace(cached_batches, cache=cache),
+            )
+            return

@@ -1,0 +1,59 @@
+"""Saving predicted masks."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from PIL import Image
+from rasterio.windows import Window as RasterWindow
+
+from visdistill.files import atomic
+from visdistill.tasks.task import Piece
+from visdistill.tasks.tiling import BLOCK_MULTIPLE
+
+
+def mask_path(item: Any, out: Path) -> Path:
+    return (out / item.name).with_suffix(".png" if item.profile is None else ".tif")
+
+
+def write_mask(item: Any, pieces: Iterable[Piece], values: list[int], out: Path) -> None:
+    """Writes one image's pieces as `values[class]`, with the type's largest value at nodata pixels."""
+    dtype = np.uint8 if max(values) <= 255 and len(values) < 256 else np.uint16
+    nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in values)
+    # IGNORE is -1, so it looks up the last entry.
+    table = np.array([*values, nodata], dtype)
+    blocks = ((piece.window, table[piece.prediction.numpy()]) for piece in pieces)
+    height, width = item.size
+    if item.profile is None:
+        mask = np.empty(item.size, dtype)
+        for (top, left, rows, columns), block in blocks:
+            mask[top : top + rows, left : left + columns] = block
+        with atomic(mask_path(item, out)) as path:
+            Image.fromarray(mask).save(path)
+        return
+    layout = {
+        "tiled": True,
+        "blockxsize": BLOCK_MULTIPLE,
+        "blockysize": BLOCK_MULTIPLE,
+        "compress": "deflate",
+    }
+    with (
+        atomic(mask_path(item, out)) as path,
+        rasterio.open(
+            path,
+            "w",
+            "GTiff",
+            width,
+            height,
+            1,
+            dtype=dtype,
+            nodata=nodata,
+            bigtiff="if_safer",
+            **layout,
+            **item.profile,
+        ) as raster,
+    ):
+        for (top, left, rows, columns), block in blocks:
+            raster.write(block, 1, window=RasterWindow(left, top, columns, rows))

@@ -1,0 +1,159 @@
+"""One class for each pixel."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from visdistill.data.catalog import Catalog, Item, Sample
+from visdistill.data.views.geometry import Placement, resize_image, resize_map
+from visdistill.data.views.mixing import Mix
+from visdistill.losses.supervised import ce_dice
+from visdistill.metrics.segmentation import SegmentationScorer
+from visdistill.models.card import ModelCard
+from visdistill.models.model import Model
+from visdistill.structures import IGNORE, Signals, Size, Window
+from visdistill.tasks import tiling
+from visdistill.tasks.logits import probabilities, regroup_logits, resize
+from visdistill.tasks.mask_files import write_mask
+from visdistill.tasks.reading import read_ahead
+from visdistill.tasks.sizes import scaled, typical_size, with_area, within
+from visdistill.tasks.task import Hardware, Piece, Predictor, Task
+
+_AUXILIARY_WEIGHT = 0.4
+_LOSS_STRIDE = 4
+"""Coarser logits are enlarged to this stride for the loss, so that they learn where in a cell an edge lies."""
+_LARGEST_WHOLE_IMAGE = 2048 * 1024
+_SMALLEST_TILE = 512
+
+
+class Segmentation(Task):
+    name = "segmentation"
+    scorer = SegmentationScorer
+    ready_score = 65
+    ready_size = (512, 512)
+    dense = True
+    averages = ("flip", "scales", "window")
+
+    def defaults(self, data: Catalog, hardware: Hardware) -> dict[str, Any]:
+        gpu = hardware == "gpu"
+        # A scene's pixels have a ground size that must stay. A photo's don't, and a crop should show much of it.
+        max_side = None if data.scenes else 2048 if gpu else 640
+        size = within(typical_size(data), max_side)
+        return {
+            "teacher": "mobile/resnet50",
+            "student": "mobile/mobilenetv3_large_100",
+            "recipe": "segmentation",
+            "size": with_area(size, min(math.prod(size), 512 * 1024 if gpu else 256**2)),
+            "max_side": max_side,
+            "batch_size": 8,
+            "steps": 40_000 if gpu else 1400,
+            "teacher_steps": {"gpu": 30_000, "cpu": 1000, "slow_cpu": 400}[hardware],
+            "learning_rate": 5e-3,
+            "encoder_learning_rate": 1.5e-3,
+            "augmentation": {"zoom": (0.7, 1.5), "colour": 0.8, "overhead": data.scenes},
+        }
+
+    def working_size(self, size: Size, view: Size, max_side: int | None) -> Size:
+        return within(size, max_side)
+
+    def place(
+        self, samples: list[Sample], placements: list[Placement], valid: Tensor, classes: int
+    ) -> Tensor:
+        masks = torch.full(valid.shape, IGNORE)
+        for row, (sample, placement) in enumerate(zip(samples, placements, strict=True)):
+            if isinstance(sample.target, Tensor):
+                masks[row] = placement.resample(
+                    sample.target[None], (valid.shape[1], valid.shape[2]), "nearest"
+                )
+        return masks.masked_fill_(~valid, IGNORE)
+
+    def mix(self, targets: Tensor, mix: Mix) -> Tensor:
+        return mix.apply(targets)
+
+    def loss(self, model: Model, signals: Signals, targets: Tensor) -> Tensor:
+        grid = scaled((targets.shape[1], targets.shape[2]), 1 / _LOSS_STRIDE)
+
+        def score(logits: Tensor) -> Tensor:
+            return ce_dice(resize(logits, grid) if logits.shape[3] < grid[1] else logits, targets)
+
+        loss = score(signals["logits"])
+        return loss + _AUXILIARY_WEIGHT * score(signals["aux"]) if "aux" in signals else loss
+
+    def regroup(self, output: Tensor, sets: list[list[int]]) -> Tensor:
+        return regroup_logits(output, sets)
+
+    def predict(self, predictor: Predictor, items: Iterable[Item]) -> Iterator[Piece]:
+        def read(job: tuple[Item, Window, list[Window]]) -> tuple[Item, Window, list[Window], Sample]:
+            item, block, tiles = job
+            return item, block, tiles, item.read(tiling.bounds(tiles) if tiles else None)
+
+        jobs = (
+            (item, *job) for item in items for job in _blocks(predictor.card, predictor.window, item.size)
+        )
+        for item, block, tiles, sample in read_ahead(read, jobs):
+            if tiles:
+                region = tiling.bounds(tiles)
+                mask = _best(tiling.cut(tiling.blend(predictor, sample.image, tiles), region, block))
+                sample = tiling.cut_sample(sample, region, block)
+            else:
+                mask = _predict_whole(predictor, sample.image)
+            yield Piece(
+                item, block, sample, mask if sample.valid is None else mask.where(sample.valid, IGNORE)
+            )
+
+    def example(self, item: Item, card: ModelCard) -> Tensor:
+        _, tiles = next(_blocks(card, None, item.size))
+        image = item.read(tiles[0] if tiles else None).image
+        return resize_image(image, within((image.shape[1], image.shape[2]), card.max_side))[None].float()
+
+    def drawable(self, prediction: Tensor) -> Tensor:
+        return prediction
+
+    def write(self, pieces: Iterable[Piece], predictor: Predictor, out: Path, label_ids: bool) -> None:
+        values = predictor.class_ids if label_ids else list(range(len(predictor.classes)))
+        for item, parts in groupby(pieces, lambda piece: piece.item):
+            write_mask(item, parts, values, out)
+
+    def chance(self, data: Catalog) -> float:
+        """The mIoU of always naming the commonest class."""
+        pixels = Counter(data.class_counts)
+        return 100 * max(pixels.values()) / pixels.total() / len(pixels)
+
+
+def _blocks(card: ModelCard, window: Size | None, size: Size) -> Iterator[tuple[Window, list[Window]]]:
+    """The blocks of an image, each with its tiles; no tiles for an image that is held whole."""
+    if within(size, card.max_side) != size or (not window and math.prod(size) <= _LARGEST_WHOLE_IMAGE):
+        yield Window(0, 0, *size), []
+        return
+    tile = window or (max(card.input_size[0], _SMALLEST_TILE), max(card.input_size[1], _SMALLEST_TILE))
+    for block in tiling.blocks(size, len(card.classes) + 2 * len(card.bands)):
+        yield block, tiling.tiles_over(block, size, tile)
+
+
+def _predict_whole(predictor: Predictor, image: Tensor) -> Tensor:
+    size = image.shape[1], image.shape[2]
+    working = within(size, predictor.card.max_side)
+    image = resize_image(image, working)
+    if predictor.window:
+        votes = tiling.blend(
+            predictor, image, tiling.tiles_over(Window(0, 0, *working), working, predictor.window)
+        )
+    elif predictor.flip or predictor.scales != (1,):
+        votes = probabilities(predictor, image[None].float())[0]
+    else:
+        votes = predictor.run(image[None].float())[0]
+    # Enlarging the votes gives smooth outlines, but for a large photo they would not fit in memory.
+    smooth = scaled(size, min(1, math.sqrt(_LARGEST_WHOLE_IMAGE / math.prod(size))))
+    mask = _best(resize(votes[None], max(working, smooth))[0])
+    return mask if mask.shape == size else resize_map(mask, size)
+
+
+def _best(votes: Tensor) -> Tensor:
+    # On a CPU `max` is several times as fast as `argmax` along an outer axis.
+    return votes.max(dim=0).indices.short().cpu()
