@@ -55,7 +55,7 @@ class Catalog:
     bands: list[str]
     """Lower-case names in channel order: `red`, `green`, `blue`, `nir`, `grey`, or the files' own."""
     splits: dict[str, list[Item]]
-    """Labelled images under `train`, `val` and, where there is one, `test`."""
+    """Labelled images under `train` and `val`, either of which may be empty, and any `test`."""
     unlabelled: list[Item]
     mean: list[float]
     """Per band, in raw units, over the real pixels of the training split."""
@@ -70,3 +70,5 @@ class Catalog:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Decisions made while reading, a sentence each."""
+    made_validation: bool = False
+    """Whether `val` was held out of the training images here, because the files have no such split."""

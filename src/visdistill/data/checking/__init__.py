@@ -1,0 +1,1 @@
+"""From what a format found to a checked catalog."""

@@ -1,0 +1,58 @@
+"""A page of examples with their labels drawn, to see at a glance that the data was read rightly."""
+
+import math
+from dataclasses import replace
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from visdistill.console import printable
+from visdistill.data.catalog import Catalog, Item
+from visdistill.data.drawing import draw, to_picture
+from visdistill.structures import Boxes, Window
+
+_CELL, _CAPTION, _MARGIN, _COLUMNS = 320, 18, 6, 4
+_LARGEST_VIEW = 2048
+_SHOWN = {"train": 8, "val": 4, "test": 4, "unlabelled": 4}
+
+
+def contact_sheet(catalog: Catalog) -> Image.Image:
+    """Images from all over each split. Of a large scene, the middle is shown."""
+    chosen = []
+    for split, items in (catalog.splits | {"unlabelled": catalog.unlabelled}).items():
+        count = min(len(items), _SHOWN[split])
+        chosen += [(split, items[index * len(items) // count]) for index in range(count)]
+    pictures = [_picture(item, catalog) for _, item in chosen]
+    width = _CELL + _MARGIN
+    height = max((picture.height for picture in pictures), default=0) + _CAPTION + _MARGIN
+    columns, rows = max(1, min(_COLUMNS, len(chosen))), math.ceil(len(chosen) / _COLUMNS)
+    sheet = Image.new("RGB", (columns * width + _MARGIN, rows * height + _MARGIN), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for index, ((split, item), picture) in enumerate(zip(chosen, pictures, strict=True)):
+        left, top = _MARGIN + index % columns * width, _MARGIN + index // columns * height
+        sheet.paste(picture, (left, top + _CAPTION))
+        name = " ".join(printable(item.name).split())
+        pen.text(
+            (left, top + 2), f"{split}: {name if len(name) <= 40 else '...' + name[-37:]}", "black", font
+        )
+    return sheet
+
+
+def _picture(item: Item, catalog: Catalog) -> Image.Image:
+    window = None
+    if catalog.scenes and max(item.size) > _LARGEST_VIEW:
+        height, width = (min(side, _LARGEST_VIEW) for side in item.size)
+        window = Window((item.size[0] - height) // 2, (item.size[1] - width) // 2, height, width)
+    sample = item.read(window)
+    picture = to_picture(sample.image, catalog.bands, sample.valid)
+    # Labels are drawn after resizing, so that lines and names are legible at any image size.
+    scale = _CELL / max(picture.size)
+    width, height = (max(1, round(side * scale)) for side in picture.size)
+    picture, target = picture.resize((width, height)), sample.target
+    if isinstance(target, Boxes):
+        target = replace(target, xyxy=target.xyxy * scale)
+    elif isinstance(target, torch.Tensor):
+        rows = ((torch.arange(height) + 0.5) * target.shape[0] / height).long()
+        columns = ((torch.arange(width) + 0.5) * target.shape[1] / width).long()
+        target = target[rows][:, columns]
+    return picture if target is None else draw(picture, target, catalog.classes)

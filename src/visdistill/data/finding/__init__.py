@@ -1,0 +1,1 @@
+"""Making out which file is what, from names and the dataset YAML."""

@@ -1,0 +1,72 @@
+"""Scenes that are stored as one file for each band."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from visdistill.data.finding.files import File
+from visdistill.data.reading.header import FileError
+from visdistill.data.reading.sources import ImageFiles, file_header
+
+_COLOURS = [
+    "red",
+    "green",
+    "blue",
+    "nir",
+    "coastal",
+    "rededge",
+    "swir",
+    "swir1",
+    "swir2",
+    "vv",
+    "vh",
+    "hh",
+    "hv",
+]
+_BAND = re.compile(
+    rf"(?:^|[_. -])(b(?:and)?_?[0-9]{{1,3}}a?|{'|'.join(_COLOURS)})(?:_[0-9]+m)?(?=$|[_. -])", re.IGNORECASE
+)
+
+
+def join_bands(images: list[File]) -> list[File]:
+    """Makes one image of `a_B02.tif` and `a_B03.tif`, of `a/red.tif` and `a/nir.tif`, or of `red/a.tif` and `nir/a.tif`."""
+    scenes: dict[str, list[tuple[str, File]]] = defaultdict(list)
+    for file in images:
+        name, band = _without_band(file) if file.suffix in (".tif", ".tiff", ".jp2") else (file.name, "")
+        scenes[name if band else file.path].append((band, file))
+    joined = []
+    for name, members in scenes.items():
+        bands, files = zip(*sorted(members, key=lambda member: _order(member[0])), strict=True)
+        if len(files) > 1 and len(set(bands)) == len(bands) and _is_one_band(files[0]):
+            source = ImageFiles(tuple(file.path for file in files), bands)
+            joined.append(replace(files[0], name=name, band_files=source))
+        else:
+            joined += files
+    return joined
+
+
+def _without_band(file: File) -> tuple[str, str]:
+    """The scene's name and the file's band, which is empty if it has none."""
+    parts = [*file.folder.split("/"), file.stem]
+    band = ""
+    for index in (-1, -2):
+        matches = list(_BAND.finditer(parts[index]))
+        if matches and band in ("", found := re.sub(r"^b(and)?_?(?=[0-9])", "b", matches[-1][1].lower())):
+            band = found
+            parts[index] = (parts[index][: matches[-1].start()] + parts[index][matches[-1].end() :]).strip(
+                "_. -"
+            )
+    return ("/".join(part for part in parts if part) or "scene") + file.suffix, band
+
+
+def _order(band: str) -> tuple[int, int, str]:
+    if band in _COLOURS:
+        return 0, _COLOURS.index(band), band
+    return 1, int(re.sub(r"[^0-9]", "", band) or 0), band
+
+
+def _is_one_band(file: File) -> bool:
+    try:
+        return len(file_header(file.path).bands) == 1
+    except FileError:
+        return True

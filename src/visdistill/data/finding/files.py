@@ -1,0 +1,90 @@
+"""Listing a folder once, without its junk."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, stem_names_a_mask
+from visdistill.data.reading.sources import ImageFiles
+from visdistill.errors import UserError
+
+_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+
+
+@dataclass(slots=True)
+class File:
+    """Paths are plain text here: `Path` objects are too slow for a hundred thousand files."""
+
+    path: str
+    name: str
+    """Relative, with forward slashes, and never leading upwards."""
+    split: str | None = None
+    role: str | None = None
+    """`images` or `labels`, if the user has said so."""
+    band_files: ImageFiles | None = None
+    """For a scene that is one file a band."""
+
+    @property
+    def folder(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    @property
+    def base(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return self.base.rpartition(".")[0] or self.base
+
+    @property
+    def suffix(self) -> str:
+        return self.base[len(self.stem) :].lower()
+
+    @property
+    def is_image(self) -> bool:
+        return self.suffix in IMAGE_SUFFIXES
+
+    @property
+    def looks_like_mask(self) -> bool:
+        if self.role == "labels":
+            return True
+        in_folder = folder_holds_masks(self.folder)
+        if self.role == "images":
+            return in_folder is not False and stem_names_a_mask(self.stem)
+        return bool(in_folder) or stem_names_a_mask(self.stem)
+
+    @property
+    def source(self) -> ImageFiles:
+        return self.band_files or ImageFiles((self.path,))
+
+
+def walk(folder: Path, skip: Collection[str] = ()) -> Iterator[File]:
+    """Every file below a folder, in order. Links are followed, but not in circles."""
+
+    def visit(path: str, prefix: str, above: frozenset[str]) -> Iterator[File]:
+        real = os.path.realpath(path)
+        if real in above or real in skip:
+            return
+        try:
+            with os.scandir(path) as scan:
+                entries = sorted(scan, key=lambda entry: entry.name)
+        except OSError as error:
+            raise UserError(f"{path} cannot be listed ({error.strerror}). Check its permissions.") from None
+        # A run that was written into the data folder is not data.
+        if prefix and {"model.json", "report.html"} & {entry.name for entry in entries}:
+            return
+        for entry in entries:
+            if entry.name.startswith((".", "~$")) or entry.name.lower() in _JUNK:
+                continue
+            if entry.is_dir():
+                yield from visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+            else:
+                yield File(entry.path, prefix + entry.name)
+
+    return visit(absolute(folder), "", frozenset())
+
+
+def absolute(path: Path | str) -> str:
+    """Without `..`, but with links left as they are, since their names carry meaning."""
+    return os.path.normpath(Path(path).absolute())

@@ -1,0 +1,206 @@
+"""The files of a data set, each with its split, after the dataset YAML has had its say."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from fnmatch import translate
+from functools import cached_property
+from pathlib import Path
+
+from visdistill.data.draft import UNLABELLED
+from visdistill.data.finding.class_lists import (
+    CLASS_FILE,
+    ClassList,
+    class_list,
+    parse_colour,
+    read_class_file,
+)
+from visdistill.data.finding.files import File, absolute, walk
+from visdistill.data.finding.naming import IMAGE_SUFFIXES, split_named, split_of_folder
+from visdistill.data.finding.settings import Places, Settings
+from visdistill.data.reading.header import blaming
+from visdistill.data.reading.text import fold, listing, tidy
+from visdistill.errors import UserError
+
+
+@dataclass
+class Folder:
+    root: Path
+    settings: Settings
+    settings_file: str
+    files: list[File] = field(default_factory=list)
+    unlabelled: list[File] = field(default_factory=list)
+
+    @cached_property
+    def images(self) -> list[File]:
+        """Masks too."""
+        return [file for file in self.files if file.is_image]
+
+    def with_suffix(self, *suffixes: str) -> list[File]:
+        """If the user has named files of this kind, only those."""
+        files = [file for file in self.files if file.suffix in suffixes]
+        return [file for file in files if file.role] or files
+
+    @cached_property
+    def classes(self) -> ClassList | None:
+        """The classes that the dataset YAML gives."""
+        settings = self.settings
+        given = settings.colours or settings.classes
+        with blaming(self.settings_file):
+            if isinstance(given, str):
+                path = self.place(given)
+                with blaming(path):
+                    return read_class_file(path)
+            if isinstance(settings.colours, dict):
+                colours = [parse_colour(value) for value in settings.colours.values()]
+                return ClassList(
+                    self.settings_file, [tidy(name) for name in settings.colours], colours=colours
+                )
+            return class_list(self.settings_file, given) if given else None
+
+    @property
+    def class_files(self) -> list[File]:
+        """Files that are named like a list of classes, the likeliest first."""
+        found = [file for file in self.files if not file.is_image and CLASS_FILE.fullmatch(file.base.lower())]
+        return sorted(
+            found, key=lambda file: (file.name.count("/"), file.suffix == ".json", "class" not in file.base)
+        )
+
+    def place(self, given: str) -> str:
+        """A path from the dataset YAML. Roboflow's start with a `../` that leads nowhere."""
+        given = given.replace("\\", "/")
+        for path in (self.root / Path(given).expanduser(), self.root / re.sub(r"^(\.\./)+", "", given)):
+            if path.exists():
+                return absolute(path)
+        raise UserError(
+            f"{self.settings_file} names {given!r}, which is not in {self.root}. Correct it or `path`."
+        )
+
+    def find(self, reference: str, source: File) -> File:
+        """The image that an annotation file means, even if it was written on another machine."""
+        reference = reference.strip().replace("\\", "/")
+        parts = [part for part in fold(reference).split("/") if part not in ("", ".", "..")]
+        for start in range(len(parts)):
+            ending = "/".join(parts[start:])
+            stem, dot, suffix = ending.rpartition(".")
+            found = self._by_ending.get(ending) or self._by_ending.get(
+                stem if dot + suffix in IMAGE_SUFFIXES else ""
+            )
+            if found and start and parts[start - 1] in self._folder_names:
+                # `cats/1.jpg` must not turn into `dogs/1.jpg` when it is missing.
+                found = [file for file in found if parts[start - 1] in fold(file.folder).split("/")]
+            if found:
+                return found[0] if len(found) == 1 else _nearest(found, reference, source)
+            if not start and (outside := self._outside(reference, source)):
+                return outside
+        raise UserError(f"The image {reference!r} is missing. Add it, or give `images` in the dataset YAML.")
+
+    def _outside(self, reference: str, source: File) -> File | None:
+        if reference.startswith("//"):
+            return None
+        for base in (Path(source.path).parent, self.root):
+            path = absolute(base / reference)
+            if not path.startswith(str(self.root) + os.sep) and os.path.isfile(path):  # noqa: PTH113
+                return File(path, _name_of(path, self.root))
+        return None
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[File]]:
+        index = defaultdict(list)
+        for file in self.images:
+            parts = fold(file.name).split("/")
+            for start in range(len(parts)):
+                ending = "/".join(parts[start:])
+                index[ending].append(file)
+                index[ending.rpartition(".")[0]].append(file)
+        return dict(index)
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {part for folder in {file.folder for file in self.images} for part in fold(folder).split("/")}
+
+
+def _nearest(found: list[File], reference: str, source: File) -> File:
+    home = source.folder.split("/")
+
+    def closeness(file: File) -> tuple[int, ...]:
+        shared = len(os.path.commonprefix([file.folder.split("/"), home]))
+        exact = file.name == reference.removeprefix("./") or file.name == f"{source.folder}/{reference}"
+        return (
+            not file.looks_like_mask,
+            file.split == source.split,
+            exact,
+            shared,
+            file.name.endswith(reference),
+        )
+
+    best, second = sorted(found, key=closeness, reverse=True)[:2]
+    if closeness(best) == closeness(second):
+        raise UserError(
+            f"{reference!r} could be any of {listing((file.name for file in found), 3)}. "
+            "Write its folder too, or give `images` in the dataset YAML."
+        )
+    return best
+
+
+def _name_of(path: str, root: Path) -> str:
+    parts = Path(path).parts
+    return "/".join(parts[len(os.path.commonprefix([parts, root.parts])) or 1 :])
+
+
+def list_folder(root: Path, settings: Settings, settings_file: str, skip: set[str]) -> Folder:
+    """`skip` holds the real paths of folders that are not part of the labelled data."""
+    folder = Folder(Path(absolute(root)), settings, settings_file)
+    files = {file.path: file for file in walk(root, skip)}
+    for file in files.values():
+        file.split = split_of_folder(file.folder)
+    places = [("train", settings.train), ("val", settings.val), ("test", settings.test), (None, settings)]
+    for split, named in (*places, (UNLABELLED, Places(images=settings.unlabelled))):
+        for role, paths in (("labels", named.labels), ("images", named.images)):
+            for given in paths:
+                # Exporters name a test folder whether or not they wrote one.
+                if split != "test" or "../" not in given or (root / given.replace("../", "")).exists():
+                    _claim(files, folder, folder.place(given), split, role)
+    named_images = any(
+        file.role == "images" and file.is_image and file.split != UNLABELLED for file in files.values()
+    )
+    named_masks = any(file.role == "labels" and file.is_image for file in files.values())
+    patterns = [
+        translate(pattern.replace("\\", "/").rstrip("/") + end)
+        for pattern in settings.exclude
+        for end in ("", "/*")
+    ]
+    excluded = re.compile("|".join(patterns) or "(?!)")
+    for file in files.values():
+        if excluded.match(file.name) or excluded.match(file.base):
+            continue
+        if file.split == UNLABELLED:
+            folder.unlabelled += [file] if file.is_image else []
+        elif not file.is_image or file.role or not (named_masks if file.looks_like_mask else named_images):
+            folder.files.append(file)
+    return folder
+
+
+def _claim(files: dict[str, File], folder: Folder, place: str, split: str | None, role: str) -> None:
+    """Marks the files at a place that the user has named."""
+    if Path(place).is_dir():
+        paths = [file.path for file in walk(Path(place))]
+        # YOLO keeps labels beside the images, wherever those are.
+        beside = Path("/labels".join(place.rsplit("/images", 1)))
+        if not beside.is_relative_to(folder.root) and beside.is_dir():
+            for file in walk(beside):
+                files.setdefault(file.path, File(file.path, _name_of(file.path, folder.root), split))
+    else:
+        paths = [place]
+    for path in paths:
+        file = files.get(path) or files.setdefault(path, File(path, _name_of(path, folder.root)))
+        # A folder that is named for both training and validation is training data, to be split.
+        if file.role is None or split == UNLABELLED:
+            file.split = split or file.split or split_of_folder(file.folder)
+            file.role = role if file.is_image or path == place else None
+
+
+def split_of_annotations(file: File) -> str | None:
+    """The split of a file that lists many images: as the user said, or from its name, or from its folder."""
+    return file.split if file.role and file.split else split_named(file.stem) or file.split

@@ -1,0 +1,94 @@
+"""What the words in file and folder names say: the split, and whether a file is a mask."""
+
+import re
+from functools import lru_cache
+
+from visdistill.data.draft import UNLABELLED
+from visdistill.data.reading.text import fold
+
+IMAGE_SUFFIXES = frozenset(
+    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".ppm", ".pgm", ".avif"]
+    + [".tif", ".tiff", ".jp2"]
+    # These cannot be read, and the check has to say so.
+    + [".heic", ".heif"]
+)
+_SPLITS = {
+    **dict.fromkeys(["train", "training", "trainval", "trainaug"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval", "minival"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["unlabelled", "unlabeled"], UNLABELLED),
+}
+MASK_WORDS = frozenset(
+    "mask masks msk label labels lbl lab annotation annotations annot ann anno gt gts groundtruth truth "  # noqa: SIM905
+    "seg segs segmentation segmentations segmentationclass segmap target targets trimap trimaps "
+    "gtfine gtcoarse labelids labeltrainids".split()
+)
+IMAGE_WORDS = frozenset(
+    "image images img imgs jpegimages pngimages photo photos input inputs sat rgb rgbir irrg "  # noqa: SIM905
+    "leftimg8bit".split()
+)
+_FILLERS = frozenset(["dir", "ground", "png", "jpg", "tif", "set", "data", "split", "for", "participants"])
+_JOINED = re.compile(r"(train|val|test)(annot|masks?|labels?|images?|set|data)")
+_MASK_ENDINGS = ("l", "m", "p", "noboundary")
+
+
+_ROLE_WORDS = MASK_WORDS | IMAGE_WORDS
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """The lower-case words and numbers of one file stem or folder name."""
+    found: list[str] = []
+    for part in re.split(r"[\s_.()-]+", name):
+        if part.lower() in _ROLE_WORDS:
+            found.append(part.lower())
+            continue
+        for word in re.findall(r"[0-9]+|[^0-9 ]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", part))):
+            found += joined.groups() if (joined := _JOINED.fullmatch(word)) else [word]
+    return tuple(found)
+
+
+def split_named(name: str) -> str | None:
+    """The split in a name such as `valid`, `train2017` or `instances_val`."""
+    splits = {_SPLITS[word] for word in words(name) if word in _SPLITS}
+    if UNLABELLED in splits:
+        return UNLABELLED
+    return "train" if splits == {"train", "val"} else splits.pop() if len(splits) == 1 else None
+
+
+@lru_cache(maxsize=4096)
+def split_of_folder(folder: str) -> str | None:
+    """The split that a relative folder path names. A plain `val` outranks a `train_data` around it."""
+    named = [(bool(plain_words(part)), split) for part in folder.split("/") if (split := split_named(part))]
+    if any(split == UNLABELLED for _, split in named):
+        return UNLABELLED
+    plain = [split for has_other_words, split in named if not has_other_words]
+    return plain[-1] if plain else named[-1][1] if named else None
+
+
+def plain_words(name: str) -> tuple[str, ...]:
+    """The words of a folder name that say neither its split nor what kind of files it holds."""
+    kept = tuple(w for w in words(name) if w not in _ROLE_WORDS and w not in _SPLITS and w not in _FILLERS)
+    return () if kept != words(name) and all(word.isdigit() and len(word) == 4 for word in kept) else kept
+
+
+def core_words(stem: str, *, of_label: bool) -> tuple[str, ...]:
+    """What an image's name has in common with its label's: `a_sat`, `a_mask` and `a_L` all give `a`."""
+    kept = [word for word in words(stem) if word not in _ROLE_WORDS and f".{word}" not in IMAGE_SUFFIXES]
+    return tuple(kept[:-1] if of_label and len(kept) > 1 and kept[-1] in _MASK_ENDINGS else kept)
+
+
+@lru_cache(maxsize=4096)
+def folder_holds_masks(folder: str) -> bool | None:
+    """What the innermost folder that says either way says, or `None`."""
+    for part in reversed(folder.split("/")):
+        found = set(words(part))
+        if found & MASK_WORDS:
+            return True
+        if found & IMAGE_WORDS:
+            return False
+    return None
+
+
+def stem_names_a_mask(stem: str) -> bool:
+    return not MASK_WORDS.isdisjoint(words(stem)) or stem.endswith(("_L", "_m"))

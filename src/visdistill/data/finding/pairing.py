@@ -1,0 +1,89 @@
+"""Matching images with the label files that are named after them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+
+from visdistill.data.draft import UNLABELLED, Draft, Entry
+from visdistill.data.finding.files import File
+from visdistill.data.finding.naming import core_words, plain_words
+from visdistill.data.reading.text import fold, listing
+
+Key = Callable[[File, bool], Hashable]
+
+
+@lru_cache(maxsize=4096)
+def _place(folder: str) -> tuple[str, ...]:
+    return tuple(word for part in folder.split("/") for word in plain_words(part))
+
+
+def _core(file: File, is_label: bool) -> tuple[str, ...]:
+    return core_words(file.stem, of_label=is_label)
+
+
+def _without_tile(file: File, is_label: bool) -> tuple[str, ...]:
+    core = _core(file, is_label)
+    return tuple(word.lstrip("0") for word in core if word not in ("tile", "frame", "scene", "patch"))
+
+
+# From the strictest to the loosest. Each is tried on the files that are still single.
+_KEYS: list[Key] = [
+    lambda file, _: (file.split, _place(file.folder), file.stem),
+    lambda file, is_label: (file.split, _place(file.folder), _core(file, is_label)),
+    lambda file, _: (file.split, fold(file.stem)),
+    lambda file, is_label: (file.split, _core(file, is_label)),
+    lambda file, is_label: _core(file, is_label),
+    lambda file, is_label: (file.split, _place(file.folder), _without_tile(file, is_label)),
+]
+
+
+def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]], list[File], list[File]]:
+    """The pairs in the images' order, the images without a label, and the labels without an image."""
+    found: dict[str, File] = {}
+    single_images, single_labels = images, labels
+    image_places, label_places = ({_place(file.folder) for file in files} for files in (images, labels))
+    for key in _KEYS:
+        if not single_images or not single_labels:
+            break
+        groups: dict[Hashable, tuple[list[File], list[File]]] = defaultdict(lambda: ([], []))
+        for is_label, files in ((False, single_images), (True, single_labels)):
+            for file in files:
+                groups[key(file, is_label)][is_label].append(file)
+        for own_images, own_labels in groups.values():
+            if len(own_images) == len(own_labels) == 1:
+                image, label = own_images[0], own_labels[0]
+                here, there = _place(image.folder), _place(label.folder)
+                # Names repeat from one split or video to the next, and those are never partners.
+                elsewhere = here != there and here in label_places and there in image_places
+                if not elsewhere and (image.split == label.split or None in (image.split, label.split)):
+                    found[image.path] = label
+        taken = {label.path for label in found.values()}
+        single_images = [file for file in single_images if file.path not in found]
+        single_labels = [file for file in single_labels if file.path not in taken]
+    return [(file, found[file.path]) for file in images if file.path in found], single_images, single_labels
+
+
+def report_singles(draft: Draft, images: list[File], labels: list[File], kind: str) -> None:
+    """Names the files that have no partner. Training images among them are kept, as unlabelled ones."""
+    rivals = defaultdict(list)
+    for label in labels:
+        rivals[label.split, _core(label, True)].append(label.name)
+    labelled = {entry.split for entry in draft.entries}
+    if "test" not in labelled and (tests := [file for file in images if file.split == "test"]):
+        draft.notes.append(f"The {len(tests):,} test images have no labels, so they are not used.")
+        images = [file for file in images if file.split != "test"]
+    for file in images:
+        if names := rivals.get((file.split, _core(file, False))):
+            remedy = "Name the right folders with `images` and `labels`, or the others with `exclude`, in the dataset YAML."
+            draft.error(file.name, f"It cannot be matched one to one with {listing(names, 3)}. {remedy}")
+        elif file.split in (None, "train"):
+            draft.warn(
+                file.name, f"It has no {kind}, so it counts as unlabelled. Add one to train on it fully."
+            )
+            draft.entries.append(Entry(file.name, file.source, split=UNLABELLED))
+        else:
+            draft.warn(file.name, f"It has no {kind}, so it is left out. Add one to score it.")
+    for file in labels:
+        draft.warn(
+            file.name, f"This {kind} has no image, so it is not used. Add the image, or name them alike."
+        )

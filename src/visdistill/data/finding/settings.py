@@ -1,0 +1,161 @@
+"""The dataset YAML."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from visdistill.data.reading.header import blaming
+from visdistill.errors import UserError, suggest
+from visdistill.structures import TaskName
+
+_SYNONYMS = {
+    "names": "classes",
+    "class_names": "classes",
+    "colors": "colours",
+    "palette": "colours",
+    "ignore_index": "ignore",
+    "valid": "val",
+    "validation": "val",
+    "unlabeled": "unlabelled",
+    "masks": "labels",
+    "annotations": "labels",
+    "root": "path",
+}
+# YOLO's data.yaml has these. `download` holds a script, which is never run.
+_PASSED_OVER = {
+    "download",
+    "roboflow",
+    "kpt_shape",
+    "kpt_names",
+    "flip_idx",
+    "channels",
+    "license",
+    "minival",
+}
+_TASKS = {"detect": "detection", "segment": "segmentation", "classify": "classification"}
+
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_LowerCase = BeforeValidator(lambda value: _TASKS.get(str(value).lower(), str(value).lower()))
+
+
+class Places(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    images: Texts = []
+    labels: Texts = []
+
+
+Split = Annotated[
+    Places, BeforeValidator(lambda value: value if isinstance(value, dict) else {"images": value})
+]
+
+
+class Settings(Places):
+    """Every key is optional, and overrides what would be made out from the files."""
+
+    task: Annotated[TaskName, _LowerCase] | None = None
+    format: Annotated[str, _LowerCase] | None = None
+    path: str | None = None
+    train: Split = Places()
+    val: Split = Places()
+    test: Split = Places()
+    unlabelled: Texts = []
+    exclude: Texts = []
+    classes: str | list[str] | dict[str, Any] | None = None
+    nc: int | None = None
+    colours: str | dict[str, Any] | None = None
+    ignore: Annotated[list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] | None = None
+    column: str | None = None
+    bands: Texts = []
+    band_names: Texts = []
+    nodata: float | None = None
+    scenes: bool | None = None
+    groups: str | None = None
+    labels_on: Annotated[Literal["upright", "stored"], _LowerCase] = "upright"
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Reads every scalar as text, so that classes called `no` or `007` keep their names."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+            raise UserError(f"Line {node.start_mark.line + 1} has the tag {node.tag}. Remove it.")
+        return super().construct_object(node, deep)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise UserError(f"Line {key.start_mark.line + 1} repeats the key {key.value!r}. Keep one.")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: Path) -> Settings:
+    with blaming(str(path)):
+        try:
+            given = yaml.load(path.read_bytes(), _TextLoader) or {}
+        except yaml.YAMLError as error:
+            cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+            raise UserError(
+                f"It is not valid YAML ({cause}). Save it as UTF-8, indented with spaces."
+            ) from None
+        if not isinstance(given, dict):
+            raise UserError("A dataset YAML holds `key: value` lines, such as `task: segmentation`.")
+        values = _known_keys(given, Settings)
+        for split in ("train", "val", "test"):
+            if isinstance(values.get(split), dict):
+                values[split] = _known_keys(values[split], Places)
+        try:
+            settings = Settings(**values)
+        except ValidationError as error:
+            faults = {str(fault["loc"][0]): fault["msg"] for fault in error.errors()}
+            raise UserError(" ".join(f"`{key}`: {message}." for key, message in faults.items())) from None
+        if isinstance(settings.classes, list | dict) and settings.nc not in (None, len(settings.classes)):
+            raise UserError(
+                f"`nc` is {settings.nc}, but {len(settings.classes)} classes are named. Correct one."
+            )
+        try:
+            re.compile(settings.groups or "")
+        except re.error as error:
+            raise UserError(f"`groups` is not a regular expression ({error}). Correct it.") from None
+        return settings
+
+
+def _known_keys(given: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    values = {}
+    for spelt, value in given.items():
+        key = re.sub(r"[\s-]+", "_", spelt.strip().lower())
+        key = _SYNONYMS.get(key, key)
+        if key in _PASSED_OVER:
+            continue
+        if key not in model.model_fields:
+            known = [
+                *model.model_fields,
+                *(name for name in _SYNONYMS if _SYNONYMS[name] in model.model_fields),
+            ]
+            raise UserError(f"{spelt!r} is not a key of a dataset YAML. {suggest(spelt.lower(), known)}")
+        if key in values:
+            raise UserError(f"{spelt!r} gives `{key}` a second time. Keep one.")
+        if key == "ignore" and value in ("none", "None", "null", "~"):
+            values[key] = []
+        elif value not in ("", "null", "~"):
+            values[key] = value
+    return values
+
+
+def find_settings(folder: Path) -> Path | None:
+    """The folder's dataset YAML: the one with a usual name, or else the only one that speaks of data."""
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
+    files = [path for path in files if not path.name.startswith(".")]
+    about_data = re.compile(rb"^(names|classes|colou?rs|train|images|masks|ignore)\s*:", re.MULTILINE)
+    found = [path for path in files if path.stem.lower() in ("dataset", "data")]
+    found = found or [path for path in files if about_data.search(path.read_bytes())]
+    if len(found) > 1:
+        raise UserError(
+            f"{folder} has several dataset YAMLs: {found[0].name}, {found[1].name}. Pass one as DATA."
+        )
+    return found[0] if found else None

@@ -1,0 +1,1 @@
+"""Decoding one file: pixels, masks, boxes and text."""

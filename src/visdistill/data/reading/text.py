@@ -1,0 +1,91 @@
+"""Lines, tables and JSON, as editors and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from visdistill.errors import UserError
+
+
+def read_text(path: str) -> str:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError('It is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").')
+    return text
+
+
+def read_json(path: str) -> Any:
+    return json.loads(Path(path).read_bytes())
+
+
+def tidy(text: object) -> str:
+    """One spelling for what looks the same: composed accents and single, plain spaces."""
+    return " ".join(
+        unicodedata.normalize("NFC", str(text)).replace("\u200b", "").replace("\ufeff", "").split()
+    )
+
+
+def fold(text: str) -> str:
+    """A key under which names match whatever their letter case."""
+    return tidy(text).casefold()
+
+
+def natural(text: str) -> list[tuple[int, str]]:
+    """A sort key that puts 2 before 10."""
+    parts = re.findall(r"[0-9]+|[^0-9]+", text)
+    return [(int(part), "") if "0" <= part[0] <= "9" else (2**63, part) for part in parts]
+
+
+def read_lines(path: str) -> list[tuple[int, str]]:
+    """Numbered lines, without blank ones and comments."""
+    lines = enumerate((line.strip().strip("\x1a") for line in read_text(path).split("\n")), start=1)
+    return [(number, line) for number, line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)", line)]
+
+
+def read_rows(path: str) -> list[tuple[int, list[str]]]:
+    """The numbered rows of a table, without empty ones. The separator is the one that most rows agree on."""
+    text = read_text(path)
+
+    def parse(text: str, separator: str) -> list[tuple[int, list[str]]]:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        return [(number, row) for number, row in rows if any(row) and not row[0].lower().startswith("sep=")]
+
+    def agreement(separator: str) -> int:
+        widths = Counter(len(row) for _, row in parse(text[:20_000], separator) if len(row) > 1)
+        return max(widths.values(), default=0)
+
+    return parse(text, max("\t;,|", key=agreement))
+
+
+def number(text: object) -> float:
+    """A number, perhaps with a decimal comma."""
+    try:
+        return float(str(text).replace(",", "."))
+    except ValueError:
+        raise UserError(f"{text!r} stands where a number belongs. Correct it.") from None
+
+
+def listing(values: Any, most: int = 8) -> str:
+    """The first few values, for a message."""
+    texts = [str(value) for value in values]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def whole_number(text: object) -> int:
+    return round(number(text))
+
+
+def mentions(path: str, *words: str) -> bool:
+    """Whether a JSON file has any of these quoted words, which tells its kind even if it is cut short."""
+    # Without its zero bytes, the ASCII in UTF-16 reads as it does in UTF-8.
+    content = Path(path).read_bytes().replace(b"\0", b"")
+    return any(f'"{word}"'.encode() in content for word in words)
