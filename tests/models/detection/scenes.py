@@ -1,5 +1,7 @@
 """Small detectors and pictures for them."""
 
+from functools import cache
+
 import torch
 
 from visdistill.models.card import ModelCard
@@ -34,7 +36,7 @@ def tiny_detr(folder, names=("N/A", "dog", "person", "N/A"), family="Detr"):
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8, 8, 8, 8], depths=[1, 1, 1, 1], out_features=["stage4"]
     )
-    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 16}
     config = getattr(transformers, f"{family}Config")(
         backbone_config=backbone,
         d_model=16,
@@ -61,8 +63,11 @@ def scenes():
     return images, targets
 
 
-def fit(model, steps):
-    images, targets = scenes()
+@cache
+@torch.enable_grad()
+def fitted(family, steps=60):
+    """A detector that knows the scenes by heart. Tests share it, so copy it before changing it."""
+    model, (images, targets) = detector(f"{family}/tiny"), scenes()
     optimizer = torch.optim.AdamW(model.train().parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps, pct_start=0.1)
     for _ in range(steps):

@@ -1,25 +1,17 @@
 """What every family of detector must do."""
 
-from functools import cache
-
 import onnxruntime
 import pytest
 import torch
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import box_iou
 
-from tests.models.detection.scenes import FAMILIES, boxes, detector, fit, scenes
+from tests.models.detection.scenes import FAMILIES, boxes, detector, fitted, scenes
 from visdistill.errors import UserError
 from visdistill.models.detection.anchored import pyramid_of
 from visdistill.models.folder import load_model, save_model
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@cache
-@torch.enable_grad()
-def fitted(family):
-    return fit(detector(f"{family}/tiny"), steps=60)
 
 
 @every_family

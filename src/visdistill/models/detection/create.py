@@ -22,6 +22,8 @@ from visdistill.models.encoders import create_encoder
 from visdistill.models.request import Request, downloading
 
 _HF_DETECTORS = "AutoModelForObjectDetection"
+_LEAST_SIDE_FOR_OWN_HEAD = 384
+"""Published detectors learned on large images, and do much better on a small one if it is enlarged."""
 
 
 def create_detector(spec: str | nn.Module, card: ModelCard, pretrained: bool, keep_head: bool) -> Detector:
@@ -88,7 +90,7 @@ def _create_transformers(source: huggingface.Source, request: Request) -> Detect
     donor, has_head = source.build(_HF_DETECTORS, pretrained=True) if request.pretrained else (None, False)
     net: Any
     if trained := has_head and request.keep_head:
-        net, card = donor, _with_classes(card, own, first_id=0)
+        net, card = donor, _with_own_head(card, own, first_id=0)
     else:
         config.id2label = dict(enumerate(card.classes))
         net, _ = source.build(_HF_DETECTORS, pretrained=False)
@@ -134,13 +136,16 @@ def _wrap(net: Any, card: ModelCard, trained: bool = False) -> Detector:
 
 
 def _with_coco_classes(card: ModelCard) -> ModelCard:
-    return _with_classes(card, FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:], first_id=1)
+    return _with_own_head(card, FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:], first_id=1)
 
 
-def _with_classes(card: ModelCard, names: list[str], first_id: int) -> ModelCard:
-    """COCO heads call all their unused outputs "N/A", and class names must differ."""
+def _with_own_head(card: ModelCard, names: list[str], first_id: int) -> ModelCard:
+    """The card for a head that was trained elsewhere: its classes, and an input large enough for it."""
+    zoom = max(1, _LEAST_SIDE_FOR_OWN_HEAD / min(card.input_size))
+    size = round(zoom * card.input_size[0]), round(zoom * card.input_size[1])
+    # COCO heads call all their unused outputs "N/A", and class names must differ.
     ids = list(range(first_id, first_id + len(names)))
     classes = [
         name if names.count(name) == 1 else f"{name} {id_}" for id_, name in zip(ids, names, strict=True)
     ]
-    return card.model_copy(update={"classes": classes, "class_ids": ids})
+    return card.model_copy(update={"classes": classes, "class_ids": ids, "input_size": size})
