@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from visdistill.commands.steps.building import predictor_for
+from visdistill.commands.steps.building import feed, predictor_for
 from visdistill.commands.steps.pictures import ROLES, compare
 from visdistill.console import say, track
 from visdistill.data.drawing import save_gif, side_by_side
@@ -37,7 +37,7 @@ def animate(
     pictures = []
     for item in track(items, "Animating", len(items)):
         for model in models.values():
-            model.read_from(item.bands)
+            feed(model, item.bands, item.eight_bit, item.path)
         pictures.append(
             side_by_side(
                 compare(TASKS[models["student"].card.task], predictors, item, item.bands, _PANEL_SIDE)

@@ -12,18 +12,25 @@ from visdistill.data.synthetic import write_demo_data
 from visdistill.report.records import Results
 from visdistill.structures import TaskName
 
-# The teacher learns from every scene's labels. The baseline and the student get a few of them, and the
-# student also gets the other scenes with the teacher's answers in place of labels.
-_SHARED = {"teacher": "tiny_wide", "student": "tiny", "learning_rate": 8e-3, "encoder_learning_rate": 8e-3}
+_SHARED = {
+    "teacher": "tiny_wide",
+    "student": "tiny",
+    "learning_rate": 8e-3,
+    "encoder_learning_rate": 8e-3,
+    "label_fraction": 0.02,
+}
 _DEMOS: dict[TaskName, dict[str, Any]] = {
-    "segmentation": {"scenes": 400, "size": (96, 128), "epochs": 200, "teacher_epochs": 12},
-    "detection": {"scenes": 400, "size": (96, 128), "epochs": 200, "teacher_epochs": 12},
-    "classification": {"scenes": 1600, "size": (48, 48), "epochs": 200, "teacher_epochs": 12},
+    "segmentation": {"scenes": 400, "size": (96, 128), "epochs": 500, "teacher_epochs": 12},
+    "detection": {"scenes": 600, "size": (96, 128), "epochs": 300, "teacher_epochs": 10, "recipe": "boxes"},
+    "classification": {"scenes": 2000, "size": (48, 48), "epochs": 600, "teacher_epochs": 12},
 }
 
 
 def demo(task: TaskName = "segmentation", out: str | Path | None = None, **options: Any) -> Results:
-    """The whole pipeline on synthetic street scenes, in `out` (default `runs/demo-TASK`)."""
+    """The whole pipeline on synthetic street scenes, in `out` (default `runs/demo-TASK`).
+
+    The teacher learns from every scene's labels, and the baseline and the student from a few.
+    """
     validate(Common, {"task": task}, "Options")
     out, settings = Path(out or f"runs/demo-{task}"), dict(_DEMOS[task])
     data = out / "synthetic-scenes"
@@ -31,4 +38,4 @@ def demo(task: TaskName = "segmentation", out: str | Path | None = None, **optio
     write_demo_data(task, data, labelled=settings.pop("scenes"), unlabelled=0, val=100, size=settings["size"])
     job = plan(RunSettings, data, out, None, (), _SHARED | settings | options)
     job.synthetic = True
-    return carry_out(job)
+    return carry_out(job, teacher_labels=job.data.splits["train"])

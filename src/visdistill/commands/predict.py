@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image
 
-from visdistill.commands.steps.building import ModelSpec, predictor_for
+from visdistill.commands.steps.building import ModelSpec, feed, predictor_for
 from visdistill.commands.steps.loading import averaging, inference_settings, open_without_data
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
-from visdistill.data.images import find_images
+from visdistill.data.images import ImageItem, find_images
 from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.tasks import TASKS
@@ -53,16 +53,13 @@ def predict(
         raise UserError(f"{source} holds no images.")
     _require_separate_outputs(items, out, task)
     predictor = predictor_for(opened, **averaging(settings, opened))
-    bands: dict[tuple[str, ...], list[Any]] = {}
+    kinds: dict[tuple[tuple[str, ...], bool], list[ImageItem]] = {}
     for item in items:
-        bands.setdefault(tuple(item.bands), []).append(item)
+        kinds.setdefault((tuple(item.bands), item.eight_bit), []).append(item)
 
     def pieces() -> Iterator[Piece]:
-        for names, group in bands.items():
-            try:
-                opened.read_from(list(names))
-            except UserError as error:
-                raise UserError(f"{group[0].path}: {error}") from error
+        for (bands, eight_bit), group in kinds.items():
+            feed(opened, list(bands), eight_bit, group[0].path)
             yield from predictions(task, predictor, group, "Predicting")
 
     found = _with_overlays(pieces(), task, predictor.classes, out / "overlays") if overlays else pieces()
@@ -75,7 +72,7 @@ def _inside(path: Path, out: Path, folder: Path) -> bool:
     return out.resolve().is_relative_to(folder.resolve()) and path.resolve().is_relative_to(out.resolve())
 
 
-def _require_separate_outputs(items: list[Any], out: Path, task: Task) -> None:
+def _require_separate_outputs(items: list[ImageItem], out: Path, task: Task) -> None:
     if not task.dense:
         return
     owners = {item.path.resolve(): item.path for item in items}

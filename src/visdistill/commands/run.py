@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from visdistill.commands.steps.opening import Data
 from visdistill.commands.steps.pictures import galleries
 from visdistill.config.settings import RunSettings
 from visdistill.console import say
+from visdistill.data.catalog import Item
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.models.folder import WEIGHTS_FILE, save_model
 from visdistill.report.page import write_report
@@ -39,13 +41,16 @@ def run(
     return carry_out(plan(RunSettings, data, Path(out), config, trust, options))
 
 
-def carry_out(job: Job[RunSettings]) -> Results:
+def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -> Results:
+    """`teacher_labels` are the images that the teacher is fine-tuned on, if not the student's."""
     settings, out = job.settings, job.out
     teacher = teachers.as_given(job)
     tuning = None
     if not teachers.fits(job, teacher):
         teacher = build(job, "teacher")
-        tuning = supervised(job, teacher, settings.teacher_epochs)
+        tuning = supervised(
+            replace(job, labelled=teacher_labels or job.labelled), teacher, settings.teacher_epochs
+        )
     start = build(job, "student")
     baseline = supervised(job, copy.deepcopy(start), settings.epochs)
     # Built now, so that a recipe which does not suit these models fails before any training.
@@ -75,6 +80,11 @@ def carry_out(job: Job[RunSettings]) -> Results:
     seconds = fit(job, baseline, out / "baseline", "Baseline")
     evidence.score("baseline", baseline.model, out / "baseline" / WEIGHTS_FILE, seconds)
     notes = teachers.doubts(job, evidence.scores["teacher"], evidence.scores["baseline"])
+    if teacher_labels:
+        notes.append(
+            f"The teacher learned from {len(teacher_labels):,} labelled images. The baseline and the student had "
+            f"the labels of {len(job.labelled):,}; for the others, the student had only the teacher's answers."
+        )
     student = distillation(job, start, teacher)
     seconds = fit(job, student, out / "student", "Student")
     evidence.score("student", student.model, out / "student" / WEIGHTS_FILE, seconds)

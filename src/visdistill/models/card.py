@@ -22,6 +22,8 @@ class ModelCard(BaseModel):
     subset: dict[str, list[int]] | None = None
     """For a model that is used for other classes than its own: each of those, as indices into `classes`."""
     bands: list[str]
+    eight_bit: bool = True
+    """Whether it learned from pixels of 0 to 255. Images of another depth would be misread."""
     mean: list[float]
     """Per band, in raw pixel units."""
     std: list[float]

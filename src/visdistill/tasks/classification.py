@@ -48,7 +48,13 @@ class Classification(WholeImageTask):
             "teacher_steps": {"gpu": 5000, "cpu": 500, "slow_cpu": 200}[hardware],
             "learning_rate": 2e-3,
             "encoder_learning_rate": 5e-4,
-            "augmentation": {"framing": "whole", "zoom": (1, 1.6), "aspect": 1.33, "colour": 0.8},
+            "augmentation": {
+                "framing": "whole",
+                "zoom": (1, 1.6),
+                "aspect": 1.33,
+                "mixup": 0.4,
+                "colour": 0.8,
+            },
         }
 
     def place(

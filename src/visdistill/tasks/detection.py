@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,11 +57,9 @@ class Detection(WholeImageTask):
             if not isinstance(boxes := sample.target, Boxes):
                 placed.append(None)
                 continue
-            # A crowd region holds many objects, so as one box it would teach the wrong thing.
-            single = slice(None) if boxes.crowd is None else ~boxes.crowd
             source = sample.image.shape[1], sample.image.shape[2]
-            moved = placement.move_boxes(boxes.xyxy[single], source, (height, width))
-            placed.append(_clip(Boxes(moved, boxes.labels[single]), torch.tensor([0, 0, width, height])))
+            moved = replace(boxes, xyxy=placement.move_boxes(boxes.xyxy, source, (height, width)))
+            placed.append(_clip(moved, torch.tensor([0, 0, width, height])))
         return placed
 
     def mix(self, targets: list[Boxes | None], mix: Mix) -> list[Boxes | None]:
@@ -73,7 +72,8 @@ class Detection(WholeImageTask):
                 mixed.append(None)
                 continue
             kept, pasted = _uncovered(own, patch), _clip(partner, patch)
-            mixed.append(Boxes(torch.cat([kept.xyxy, pasted.xyxy]), torch.cat([kept.labels, pasted.labels])))
+            parts = ("xyxy", "labels", "crowd")
+            mixed.append(Boxes(**{part: torch.cat([getattr(kept, part), getattr(pasted, part)]) for part in parts}))
         return mixed
 
     def loss(self, model: Any, signals: Signals, targets: list[Boxes | None]) -> Tensor:
@@ -131,6 +131,12 @@ class Detection(WholeImageTask):
         return 1
 
 
+def _chosen(boxes: Boxes, xyxy: Tensor, keep: Tensor) -> Boxes:
+    """Crowd regions stay marked, so that the loss takes them neither for one object nor for background."""
+    crowd = torch.zeros_like(keep) if boxes.crowd is None else boxes.crowd
+    return Boxes(xyxy[keep], boxes.labels[keep], crowd=crowd[keep])
+
+
 def _inside(xyxy: Tensor, frame: Tensor) -> Tensor:
     return xyxy.clamp(frame[:2].repeat(2), frame[2:].repeat(2))
 
@@ -140,7 +146,7 @@ def _clip(boxes: Boxes, frame: Tensor) -> Boxes:
     clipped = _inside(boxes.xyxy, frame)
     wide = (clipped[:, 2:] - clipped[:, :2] >= 1).all(dim=1)
     keep = wide & (box_area(clipped) >= _LEAST_VISIBLE * box_area(boxes.xyxy))
-    return Boxes(clipped[keep], boxes.labels[keep])
+    return _chosen(boxes, clipped, keep)
 
 
 def _uncovered(boxes: Boxes, patch: Tensor) -> Boxes:
@@ -150,4 +156,4 @@ def _uncovered(boxes: Boxes, patch: Tensor) -> Boxes:
     spanned = (reached[:, :2] & reached[:, 2:]).flip(1).repeat(1, 2)
     shown = torch.where(reached & spanned, hidden.roll(2, dims=1), boxes.xyxy)
     keep = box_area(hidden) <= (1 - _LEAST_VISIBLE) * box_area(boxes.xyxy)
-    return Boxes(shown[keep], boxes.labels[keep])
+    return _chosen(boxes, shown, keep)

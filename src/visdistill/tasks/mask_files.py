@@ -2,23 +2,23 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import rasterio
 from PIL import Image
 from rasterio.windows import Window as RasterWindow
 
+from visdistill.data.images import ImageItem
 from visdistill.files import atomic
 from visdistill.tasks.task import Piece
 from visdistill.tasks.tiling import BLOCK_MULTIPLE
 
 
-def mask_path(item: Any, out: Path) -> Path:
+def mask_path(item: ImageItem, out: Path) -> Path:
     return (out / item.name).with_suffix(".png" if item.profile is None else ".tif")
 
 
-def write_mask(item: Any, pieces: Iterable[Piece], values: list[int], out: Path) -> None:
+def write_mask(item: ImageItem, pieces: Iterable[Piece], values: list[int], out: Path) -> None:
     """Writes one image's pieces as `values[class]`, with the type's largest value at nodata pixels."""
     dtype = np.uint8 if max(values) <= 255 and len(values) < 256 else np.uint16
     nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in values)

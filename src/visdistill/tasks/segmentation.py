@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from visdistill.data.catalog import Catalog, Item, Sample
+from visdistill.data.images import ImageItem
 from visdistill.data.views.geometry import Placement, resize_image, resize_map
 from visdistill.data.views.mixing import Mix
 from visdistill.losses.supervised import ce_dice
@@ -118,6 +119,7 @@ class Segmentation(Task):
     def write(self, pieces: Iterable[Piece], predictor: Predictor, out: Path, label_ids: bool) -> None:
         values = predictor.class_ids if label_ids else list(range(len(predictor.classes)))
         for item, parts in groupby(pieces, lambda piece: piece.item):
+            assert isinstance(item, ImageItem)
             write_mask(item, parts, values, out)
 
     def chance(self, data: Catalog) -> float:

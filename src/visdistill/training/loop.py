@@ -57,11 +57,11 @@ class Trainer:
         label: str,
         workers: int,
         checkpoint_seconds: float,
-        review: Callable[[int, int, Batch], float | None],
+        review: Callable[[int, dict[str, Any], Batch], float | None],
     ) -> float:
         """Trains to the last step, from the checkpoint in `out` if there is one, and returns the seconds it took.
 
-        `review(steps done before, steps done, batch)` follows each log line, outside the clock; it may return a score to log.
+        `review(the last line's step, line, batch)` follows each log line, outside the clock; it may return a score to log.
         """
         steps = self.optimisation.steps
         parts = {"distiller": self.distiller, "optimizer": self.optimizer, "scaler": self.scaler}
@@ -95,7 +95,7 @@ class Trainer:
                 seconds=(seconds := seconds + time.monotonic() - clock),
                 lr=max(group["lr"] for group in self.optimizer.param_groups),
             )
-            if (score := review((done - 1) // interval * interval, done, batch)) is not None:
+            if (score := review((done - 1) // interval * interval, log.lines[-1], batch)) is not None:
                 log.lines[-1]["score"] = score
             if done == steps or time.monotonic() - saved >= checkpoint_seconds:
                 self._require_finite_weights(out)

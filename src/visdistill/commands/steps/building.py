@@ -36,6 +36,7 @@ def draft_card(
         classes=data.classes,
         class_ids=data.class_ids,
         bands=[data.bands[i] for i in positions],
+        eight_bit=data.eight_bit,
         mean=[data.mean[i] for i in positions],
         std=[data.std[i] for i in positions],
         input_size=size,
@@ -63,8 +64,22 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
     )
     if not keep_head:
         model.card = model.card.model_copy(update={"subset": None})
-    model.read_from(job.data.bands)
+    feed(model, job.data.bands, job.data.eight_bit, job.name)
     return place(model, job.device, settings.precision)
+
+
+def feed(model: Model | OnnxModel, bands: list[str], eight_bit: bool, source: object) -> None:
+    """Tells a model what images it will get, and refuses those that it would misread."""
+    if eight_bit != model.card.eight_bit:
+        depths = {True: "8-bit", False: "16-bit or float"}
+        raise UserError(
+            f"{source} has {depths[eight_bit]} pixels, but the model learned from {depths[not eight_bit]} ones. "
+            "Convert the images as the training images were, or train a model on this depth."
+        )
+    try:
+        model.read_from(bands)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
 
 
 def is_model_folder(spec: ModelSpec) -> bool:

@@ -1,7 +1,8 @@
 """Telling the plan, and how long it should take."""
 
 import copy
-import time
+import timeit
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def announce(job: Job[Any], lines: list[str], seconds: float) -> None:
 
 
 def training_seconds(job: Job[Any], lesson: Lesson) -> float:
-    """From one timed step of a copy, so that nothing that will be trained is touched."""
+    """From timed steps of a copy, so that nothing that will be trained is touched."""
     trial = supervised(job, copy.deepcopy(lesson.model).train(), 1)
     trainer, batch = trainer_for(job, trial), trial.batches[0]
     rows = 1 + lesson.batches.extra_rows / lesson.batches.rows
@@ -52,8 +53,6 @@ def training_seconds(job: Job[Any], lesson: Lesson) -> float:
     return seconds
 
 
-def _seconds(work: Any) -> float:
-    work()  # The first call also prepares kernels.
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def _seconds(work: Callable[[], object]) -> float:
+    # The first calls also prepare kernels and touch new memory.
+    return min(timeit.repeat(work, number=1, repeat=3))

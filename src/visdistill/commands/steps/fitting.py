@@ -57,6 +57,7 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
             folder / FINISHED, {"steps": lesson.steps, "seconds": filling + seconds, "cache_seconds": filling}
         )
         (folder / checkpoint.FILE_NAME).unlink()
+    lesson.batches.pool.release()
     lesson.model.eval()
     return json.loads((folder / FINISHED).read_bytes())["seconds"]
 
@@ -81,15 +82,16 @@ class _Review:
 
     def __init__(self, job: Job[Any], lesson: Lesson, label: str) -> None:
         self.job, self.lesson, self.label = job, lesson, label
+        self.score: float | None = None
         self.said: set[str] = set()
         self.steps_a_check = max(job.steps(_EPOCHS_BETWEEN_HEALTH_CHECKS), lesson.steps / _MOST_HEALTH_CHECKS)
 
-    def __call__(self, before: int, done: int, batch: Batch) -> float | None:
-        steps = self.lesson.steps
+    def __call__(self, before: int, line: dict[str, Any], batch: Batch) -> float | None:
+        done, steps = line["step"], self.lesson.steps
         if self.lesson.distiller.terms and math.ceil(before / self.steps_a_check) < math.ceil(
             done / self.steps_a_check
         ):
-            self._check_health(done, batch)
+            self._check_health(line, batch)
         if before * _CURVE_POINTS // steps == done * _CURVE_POINTS // steps:
             return None
         model, items = self.lesson.model, spread(self.job.data.splits["val"], _CURVE_IMAGES)
@@ -98,11 +100,16 @@ class _Review:
         for module, training in modes.items():
             module.training = training
         say(f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f}")
+        self.score = scores.score
         return scores.score
 
-    def _check_health(self, done: int, batch: Batch) -> None:
+    def _check_health(self, line: dict[str, Any], batch: Batch) -> None:
         recipe = self.job.settings.recipe
         findings = health.check(self.lesson.distiller, **inputs(batch.to(self.job.device)))
+        if recipe.health:
+            findings += health.check_thresholds(
+                self.lesson.distiller, recipe.health, line["terms"], line["epoch"], self.score
+            )
         if findings and recipe.health_stops:
             raise UserError("\n".join(findings))
         for finding in findings:

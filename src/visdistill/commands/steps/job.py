@@ -108,6 +108,11 @@ def plan(
     job = Job(
         asked, data, data_name(source), task, device, out, labelled, unlabelled, [*trust, *named], modules
     )
+    for spec in (getattr(asked, key, "") for key in ("model", "teacher", "student")):
+        if spec.startswith("py:") and spec[3:] not in job.trust:
+            raise UserError(
+                f"A settings file names {spec}, which runs that code. If you trust it, add --trust {spec[3:]}."
+            )
     job.inputs = _fingerprints(job)
     if frozen:
         require_same(out, frozen_inputs, job.inputs, show_values=False)

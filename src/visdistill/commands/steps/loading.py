@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from visdistill.commands.steps.building import ModelSpec, answer_for, draft_card, is_ready_made
-from visdistill.commands.steps.opening import Data, open_usable
+from visdistill.commands.steps.building import ModelSpec, answer_for, draft_card, feed, is_ready_made
+from visdistill.commands.steps.opening import Data, data_name, open_usable
 from visdistill.config.reading import validate
 from visdistill.config.settings import Inference, Opening
 from visdistill.data.catalog import Catalog
@@ -45,7 +45,7 @@ def open_with_data(
         answer_for(model, catalog.classes, settings.class_map)
     elif settings.class_map:
         answer_for(model, catalog.classes, settings.class_map)
-    model.read_from(catalog.bands)
+    feed(model, catalog.bands, catalog.eight_bit, data_name(data))
     return model, catalog
 
 

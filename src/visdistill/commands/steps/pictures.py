@@ -9,7 +9,7 @@ from PIL import Image
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.data.catalog import Item
 from visdistill.data.drawing import draw, heat_map, to_picture
-from visdistill.distill.layers.survey import attention_map
+from visdistill.distill.layers.attention import last_stage_attention
 from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.models.model import Model
@@ -79,7 +79,7 @@ def _attention(evidence: Evidence, item: Item) -> Iterator[tuple[str, Image.Imag
         model = evidence.models[role]
         assert isinstance(model, Model)
         try:
-            yield role.capitalize(), heat_map(picture, attention_map(model, image.to(job.device))[0])
+            yield role.capitalize(), heat_map(picture, last_stage_attention(model, image.to(job.device))[0])
         except UserError:  # A user's own network may have no stage with a grid.
             continue
 

@@ -17,6 +17,10 @@ class Pool:
     def __len__(self) -> int:
         return len(self.items)
 
+    def release(self) -> None:
+        """Frees the memory, for the next model's pool."""
+        self._kept.clear()
+
     def __getitem__(self, index: int) -> Sample:
         if index in self._kept:
             return self._kept[index]

@@ -1,0 +1,67 @@
+"""Modules for MODEL, data sets for DATA, and teachers with other classes."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import visdistill
+from tests.commands.conftest import QUICK
+from tests.commands.shortcuts import distill, log_of, same_weights
+
+
+class Stripes(torch.utils.data.Dataset):
+    classes = ("dark", "bright")
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        mask = (torch.arange(64) > 10 + 2 * index).expand(64, 64).long()
+        return (mask * 150 + 20 + index).expand(3, 64, 64).byte(), mask
+
+
+def test_a_module_learns_a_dataset_and_is_left_as_it_was(tmp_path):
+    net = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    before = copy.deepcopy(net.state_dict())
+    results = visdistill.train(Stripes(), tmp_path, model=net, **QUICK | {"epochs": 10})
+    assert results.models["baseline"].score > 90
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    net.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert visdistill.eval(net, Stripes()).score == pytest.approx(results.models["baseline"].score)
+
+
+def test_a_teachers_class_order_does_not_matter(streets, tmp_path):
+    teacher = shutil.copytree(streets.teacher, tmp_path / "reversed")
+    card, weights = json.loads((teacher / "model.json").read_bytes()), load_file(teacher / "model.safetensors")
+    names = [name.replace("car", "automobile") for name in reversed(card["classes"])]
+    (teacher / "model.json").write_text(json.dumps(card | {"classes": names}))
+    save_file({k: v.flip(0) if k.startswith("classifier") else v for k, v in weights.items()}, teacher / "model.safetensors")
+    plain = distill(streets, tmp_path / "a")
+    mapped = distill(streets, tmp_path / "b", teacher=teacher, class_map="car=automobile")
+    assert mapped.models["teacher"].per_class == plain.models["teacher"].per_class
+    assert log_of(tmp_path / "b")[0]["terms"] == pytest.approx(log_of(tmp_path / "a")[0]["terms"], rel=1e-4)
+
+
+def test_withheld_labels_are_never_read(streets, tmp_path):
+    data = shutil.copytree(streets.data, tmp_path / "data")
+    masks = sorted((data / "masks/train").iterdir())
+    shutil.copy(masks[2], masks[0])  # One label in two keeps the odd ones.
+    results = distill(streets, tmp_path / "a", label_fraction=0.5)
+    visdistill.distill(data, tmp_path / "b", config=tmp_path / "a/config.yaml")
+    assert results.student_only == ["8 unlabelled images"]
+    assert same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_pseudo_samples_are_named_in_the_results(prepared, tmp_path):
+    recipe = {"terms": [{"loss": "kd"}], "pseudo_samples": True}
+    assert distill(prepared("classification"), tmp_path, recipe=recipe).student_only == ["blended images"]
+
+
+def test_layers_shows_taps_and_pairs():
+    shown = visdistill.layers("torchvision:deeplabv3_mobilenet_v3_large", "torchvision:deeplabv3_resnet50", size=64)
+    assert any("backbone.12" in line and "backbone.layer3" in line for line in shown.splitlines())
