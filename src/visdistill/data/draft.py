@@ -43,6 +43,10 @@ class Draft:
     """Where the format itself fixes the mask values: the class of each, `None` for an ignored one."""
     usual_classes: ClassList | None = None
     """What the format's classes are if the user names none."""
+    labels_are_positions: bool = False
+    """Whether numbers in the labels always count along the class names, even names that are numbers."""
+    read_files: set[str] = field(default_factory=set)
+    """Lists and tables that gave the entries, and so are no lists of classes or of splits."""
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -96,7 +96,7 @@ def _is_usable(draft: Draft, entry: Entry, found: Findings, bands: Bands) -> boo
     try:
         bands.channels(header)
     except UserError as error:
-        draft.error(entry.name, str(error))
+        (draft.warn if entry.split == UNLABELLED else draft.error)(entry.name, str(error))
         return False
     return True
 

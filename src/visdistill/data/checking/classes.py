@@ -40,7 +40,11 @@ def match_names(
     ignored = {fold(str(name)) for name in (*ignore, *IGNORED_NAMES)}
     ids = {name: id_ for name, id_ in draft.classes.items() if fold(name) not in ignored}
     labels = [label for label in found if fold(label) not in ignored]
-    meaning = _given_meanings(given, [*ids, *labels], ids) if given else {name: name for name in ids}
+    meaning = (
+        _given_meanings(given, [*ids, *labels], ids, draft.labels_are_positions)
+        if given
+        else {name: name for name in ids}
+    )
     loosely = {_loose(label): name for label, name in reversed(meaning.items())}
     for label in labels:
         if label in meaning:
@@ -95,10 +99,12 @@ def _loose(name: str) -> str:
     return name if len(name) == 1 else fold(name).replace("_", " ")
 
 
-def _given_meanings(given: ClassList, labels: list[str], ids: Mapping[str, int]) -> dict[str, str]:
+def _given_meanings(
+    given: ClassList, labels: list[str], ids: Mapping[str, int], positions: bool
+) -> dict[str, str]:
     """The class of each label, in the order of the user's list."""
     names = [name for name in given.names if name not in IGNORED_NAMES]
-    numbered = all(label.isdecimal() for label in labels) and not set(labels) <= set(names)
+    numbered = positions or (all(map(str.isdecimal, labels)) and not set(labels) <= set(names))
     if given.keys:
         by_id = {str(id_): name for name, id_ in ids.items() if name not in names}
         meaning = {by_id.get(key, key): name for key, name in zip(given.keys, given.names, strict=True)}

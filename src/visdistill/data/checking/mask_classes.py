@@ -31,7 +31,8 @@ def mask_classes(
         for code, count in found.counts.items():
             counts[key[code]] += count
         counted.append((entry.label_file or entry.name, dict(counts)))
-    if masks and isinstance(masks[0][0].label, Shapes):
+    drawn = any(isinstance(entry.label, Shapes) for entry, _ in masks[:1])
+    if drawn:
         meanings = _drawn_meanings(draft, counted, given, names)
     elif draft.codes:
         meanings = draft.codes | dict.fromkeys(values)
@@ -48,9 +49,12 @@ def mask_classes(
             draft, counted, given, None if ignore is None or (names and not values) else values, nodata
         )
     classes = by_key(without_void_classes(draft, meanings, None if ignore is None else names))
-    if by_colour or (masks and isinstance(masks[0][0].label, Shapes)):
+    if by_colour or drawn:
         classes.ids = list(range(len(classes.names)))
-    return classes, [{code: classes.indices.get(key[code], IGNORE) for code in key} for key in keys]
+    elif draft.codes:
+        classes.ids = [draft.classes[name] for name in classes.names]
+    tables = [{code: classes.indices.get(key[code], IGNORE) for code in key} for key in keys]
+    return classes, tables
 
 
 def _sorted_out(ignore: list[Any]) -> tuple[set[int], set[int], set[str]]:

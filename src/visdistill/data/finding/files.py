@@ -1,14 +1,16 @@
 """Listing a folder once, without its junk."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, stem_names_a_mask
 from visdistill.data.reading.sources import ImageFiles
 from visdistill.errors import UserError
 
+_OUTPUTS = {"model.json", "report.html", "contact_sheet.jpg"}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -22,6 +24,8 @@ class File:
     split: str | None = None
     role: str | None = None
     """`images` or `labels`, if the user has said so."""
+    named: bool = False
+    """Whether the user has named this very file."""
     band_files: ImageFiles | None = None
     """For a scene that is one file a band."""
 
@@ -72,7 +76,7 @@ def walk(folder: Path, skip: Collection[str] = ()) -> Iterator[File]:
         except OSError as error:
             raise UserError(f"{path} cannot be listed ({error.strerror}). Check its permissions.") from None
         # A run that was written into the data folder is not data.
-        if prefix and {"model.json", "report.html"} & {entry.name for entry in entries}:
+        if prefix and _OUTPUTS & {entry.name for entry in entries}:
             return
         for entry in entries:
             if entry.name.startswith((".", "~$")) or entry.name.lower() in _JUNK:
@@ -88,3 +92,8 @@ def walk(folder: Path, skip: Collection[str] = ()) -> Iterator[File]:
 def absolute(path: Path | str) -> str:
     """Without `..`, but with links left as they are, since their names carry meaning."""
     return os.path.normpath(Path(path).absolute())
+
+
+def shared_depth(paths: Iterable[Sequence[str]]) -> int:
+    """How many leading parts the paths have in common."""
+    return sum(1 for _ in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))

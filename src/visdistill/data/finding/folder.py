@@ -16,12 +16,14 @@ from visdistill.data.finding.class_lists import (
     parse_colour,
     read_class_file,
 )
-from visdistill.data.finding.files import File, absolute, walk
-from visdistill.data.finding.naming import IMAGE_SUFFIXES, split_named, split_of_folder
+from visdistill.data.finding.files import File, absolute, shared_depth, walk
+from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, split_named, split_of_folder
 from visdistill.data.finding.settings import Places, Settings
 from visdistill.data.reading.header import blaming
 from visdistill.data.reading.text import fold, listing, tidy
 from visdistill.errors import UserError
+
+_LISTS = (".txt", ".lst", ".list")
 
 
 @dataclass
@@ -37,10 +39,32 @@ class Folder:
         """Masks too."""
         return [file for file in self.files if file.is_image]
 
+    @cached_property
+    def photos(self) -> list[File]:
+        """The images outside folders of masks."""
+        masks = [
+            file.role == "labels" or (not file.role and folder_holds_masks(file.folder))
+            for file in self.images
+        ]
+        return [file for file, is_mask in zip(self.images, masks, strict=True) if not is_mask] or self.images
+
+    @cached_property
+    def _chosen(self) -> list[File]:
+        """The annotation files that the user has named, alone or by their folder."""
+        return [f for f in self.files if f.role and not f.is_image and not (f.named and f.suffix in _LISTS)]
+
+    @property
+    def names_annotations(self) -> bool:
+        return any(file.named for file in self._chosen)
+
     def with_suffix(self, *suffixes: str) -> list[File]:
-        """If the user has named files of this kind, only those."""
-        files = [file for file in self.files if file.suffix in suffixes]
-        return [file for file in files if file.role] or files
+        return [file for file in self._chosen or self.files if file.suffix in suffixes]
+
+    @cached_property
+    def lists(self) -> list[File]:
+        """Text files that may list images."""
+        files = [file for file in self.files if file.suffix in _LISTS]
+        return [file for file in files if file.named] or ([] if self.names_annotations else files)
 
     @cached_property
     def classes(self) -> ClassList | None:
@@ -77,24 +101,29 @@ class Folder:
             f"{self.settings_file} names {given!r}, which is not in {self.root}. Correct it or `path`."
         )
 
-    def find(self, reference: str, source: File) -> File:
-        """The image that an annotation file means, even if it was written on another machine."""
+    def has_image(self, reference: str) -> bool:
+        return fold(reference).replace("\\", "/").rpartition("/")[2] in self._by_ending
+
+    def find(self, reference: str, source: File, *, mask: bool = False) -> File:
+        """The image or mask that an annotation file means, even if it was written on another machine."""
         reference = reference.strip().replace("\\", "/")
         parts = [part for part in fold(reference).split("/") if part not in ("", ".", "..")]
         for start in range(len(parts)):
             ending = "/".join(parts[start:])
             stem, dot, suffix = ending.rpartition(".")
-            found = self._by_ending.get(ending) or self._by_ending.get(
-                stem if dot + suffix in IMAGE_SUFFIXES else ""
-            )
+            found = self._by_ending.get(ending, [])
+            if not found and dot + suffix in IMAGE_SUFFIXES:
+                # The images may have been converted since.
+                found = [file for file in self._by_ending.get(stem, []) if file.looks_like_mask == mask]
             if found and start and parts[start - 1] in self._folder_names:
                 # `cats/1.jpg` must not turn into `dogs/1.jpg` when it is missing.
                 found = [file for file in found if parts[start - 1] in fold(file.folder).split("/")]
             if found:
-                return found[0] if len(found) == 1 else _nearest(found, reference, source)
+                return found[0] if len(found) == 1 else _nearest(found, reference, source, mask)
             if not start and (outside := self._outside(reference, source)):
                 return outside
-        raise UserError(f"The image {reference!r} is missing. Add it, or give `images` in the dataset YAML.")
+        kind = "mask" if mask else "image"
+        raise UserError(f"The {kind} {reference!r} is missing. Add it, or give `path` in the dataset YAML.")
 
     def _outside(self, reference: str, source: File) -> File | None:
         if reference.startswith("//"):
@@ -121,14 +150,14 @@ class Folder:
         return {part for folder in {file.folder for file in self.images} for part in fold(folder).split("/")}
 
 
-def _nearest(found: list[File], reference: str, source: File) -> File:
+def _nearest(found: list[File], reference: str, source: File, mask: bool) -> File:
     home = source.folder.split("/")
 
     def closeness(file: File) -> tuple[int, ...]:
-        shared = len(os.path.commonprefix([file.folder.split("/"), home]))
+        shared = shared_depth([file.folder.split("/"), home])
         exact = file.name == reference.removeprefix("./") or file.name == f"{source.folder}/{reference}"
         return (
-            not file.looks_like_mask,
+            file.looks_like_mask == mask,
             file.split == source.split,
             exact,
             shared,
@@ -146,7 +175,7 @@ def _nearest(found: list[File], reference: str, source: File) -> File:
 
 def _name_of(path: str, root: Path) -> str:
     parts = Path(path).parts
-    return "/".join(parts[len(os.path.commonprefix([parts, root.parts])) or 1 :])
+    return "/".join(parts[shared_depth([parts, root.parts]) or 1 :])
 
 
 def list_folder(root: Path, settings: Settings, settings_file: str, skip: set[str]) -> Folder:
@@ -198,9 +227,10 @@ def _claim(files: dict[str, File], folder: Folder, place: str, split: str | None
         # A folder that is named for both training and validation is training data, to be split.
         if file.role is None or split == UNLABELLED:
             file.split = split or file.split or split_of_folder(file.folder)
-            file.role = role if file.is_image or path == place else None
+            file.named = path == place
+            file.role = role if file.is_image or file.named or role == "labels" else None
 
 
 def split_of_annotations(file: File) -> str | None:
     """The split of a file that lists many images: as the user said, or from its name, or from its folder."""
-    return file.split if file.role and file.split else split_named(file.stem) or file.split
+    return file.split if file.named and file.split else split_named(file.stem) or file.split

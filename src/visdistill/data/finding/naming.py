@@ -7,10 +7,12 @@ from visdistill.data.draft import UNLABELLED
 from visdistill.data.reading.text import fold
 
 IMAGE_SUFFIXES = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".gif", ".ppm", ".pgm", ".avif"]
-    + [".tif", ".tiff", ".jp2"]
-    # These cannot be read, and the check has to say so.
-    + [".heic", ".heif"]
+    # HEIC cannot be read, and the check has to say so.
+    ".jpg .jpeg .jpe .jfif .png .bmp .webp .gif .ppm .pgm .avif .tif .tiff .jp2 .heic .heif".split()  # noqa: SIM905
+)
+LABEL_COLUMNS = tuple(
+    "class_name classname label_name category_name label labels class category target "  # noqa: SIM905
+    "class_id classid label_id category_id".split()
 )
 _SPLITS = {
     **dict.fromkeys(["train", "training", "trainval", "trainaug"], "train"),
@@ -21,7 +23,7 @@ _SPLITS = {
 MASK_WORDS = frozenset(
     "mask masks msk label labels lbl lab annotation annotations annot ann anno gt gts groundtruth truth "  # noqa: SIM905
     "seg segs segmentation segmentations segmentationclass segmap target targets trimap trimaps "
-    "gtfine gtcoarse labelids labeltrainids".split()
+    "gtfine gtcoarse labelids labeltrainids noboundary".split()
 )
 IMAGE_WORDS = frozenset(
     "image images img imgs jpegimages pngimages photo photos input inputs sat rgb rgbir irrg "  # noqa: SIM905
@@ -29,7 +31,7 @@ IMAGE_WORDS = frozenset(
 )
 _FILLERS = frozenset(["dir", "ground", "png", "jpg", "tif", "set", "data", "split", "for", "participants"])
 _JOINED = re.compile(r"(train|val|test)(annot|masks?|labels?|images?|set|data)")
-_MASK_ENDINGS = ("l", "m", "p", "noboundary")
+_MASK_ENDINGS = ("l", "m", "p")
 
 
 _ROLE_WORDS = MASK_WORDS | IMAGE_WORDS

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import lru_cache
 
 from visdistill.data.draft import UNLABELLED, Draft, Entry
 from visdistill.data.finding.files import File
-from visdistill.data.finding.naming import core_words, plain_words
+from visdistill.data.finding.folder import Folder
+from visdistill.data.finding.naming import core_words, plain_words, split_of_folder
+from visdistill.data.reading.header import FileError, blaming
 from visdistill.data.reading.text import fold, listing
 
 Key = Callable[[File, bool], Hashable]
@@ -30,6 +33,7 @@ def _without_tile(file: File, is_label: bool) -> tuple[str, ...]:
 _KEYS: list[Key] = [
     lambda file, _: (file.split, _place(file.folder), file.stem),
     lambda file, is_label: (file.split, _place(file.folder), _core(file, is_label)),
+    lambda file, is_label: (split_of_folder(file.folder), _place(file.folder), _core(file, is_label)),
     lambda file, _: (file.split, fold(file.stem)),
     lambda file, is_label: (file.split, _core(file, is_label)),
     lambda file, is_label: _core(file, is_label),
@@ -55,7 +59,7 @@ def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]
                 here, there = _place(image.folder), _place(label.folder)
                 # Names repeat from one split or video to the next, and those are never partners.
                 elsewhere = here != there and here in label_places and there in image_places
-                if not elsewhere and (image.split == label.split or None in (image.split, label.split)):
+                if not elsewhere and _may_share_split(image, label):
                     found[image.path] = label
         taken = {label.path for label in found.values()}
         single_images = [file for file in single_images if file.path not in found]
@@ -63,26 +67,66 @@ def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]
     return [(file, found[file.path]) for file in images if file.path in found], single_images, single_labels
 
 
+def _may_share_split(image: File, label: File) -> bool:
+    by_name = split_of_folder(image.folder) == split_of_folder(label.folder) and not label.role
+    return by_name or image.split == label.split or None in (image.split, label.split)
+
+
+def pair_by_reference(
+    folder: Folder, images: list[File], labels: list[File], reference: Callable[[File], str | None]
+) -> tuple[list[tuple[File, File]], list[File], list[File]]:
+    """Like `pair`, for label files that say inside which image they belong to."""
+    free, pairs, single = {file.path: file for file in images}, [], []
+    for label in labels:
+        image = None
+        with suppress(FileError), blaming(label.name):
+            image = free.pop(folder.find(reference(label) or "", label).path, None)
+        if image:
+            pairs.append((image, label))
+        else:
+            single.append(label)
+    return pairs, list(free.values()), single
+
+
+def report_unlisted(draft: Draft, images: list[File], kind: str) -> None:
+    """Names the images that no annotation file mentions. After a fault in one, they would be mere noise."""
+    if not any(problem.severity == "error" for problem in draft.problems):
+        listed = {entry.image.paths[0] for entry in draft.entries}
+        report_singles(draft, [file for file in images if file.path not in listed], [], kind)
+
+
 def report_singles(draft: Draft, images: list[File], labels: list[File], kind: str) -> None:
-    """Names the files that have no partner. Training images among them are kept, as unlabelled ones."""
-    rivals = defaultdict(list)
+    """Names the files that have no partner. Training images among labelled ones are kept, as unlabelled."""
+    rivals, strangers = defaultdict(list), defaultdict(list)
     for label in labels:
         rivals[label.split, _core(label, True)].append(label.name)
-    labelled = {entry.split for entry in draft.entries}
-    if "test" not in labelled and (tests := [file for file in images if file.split == "test"]):
+    labelled = [entry for entry in draft.entries if entry.split != UNLABELLED]
+    folders = {entry.name.rpartition("/")[0] for entry in labelled}
+    tests = [file for file in images if file.split == "test"]
+    if tests and all(entry.split != "test" for entry in labelled):
         draft.notes.append(f"The {len(tests):,} test images have no labels, so they are not used.")
         images = [file for file in images if file.split != "test"]
     for file in images:
         if names := rivals.get((file.split, _core(file, False))):
-            remedy = "Name the right folders with `images` and `labels`, or the others with `exclude`, in the dataset YAML."
-            draft.error(file.name, f"It cannot be matched one to one with {listing(names, 3)}. {remedy}")
-        elif file.split in (None, "train"):
-            draft.warn(
-                file.name, f"It has no {kind}, so it counts as unlabelled. Add one to train on it fully."
+            draft.error(
+                file.name,
+                f"It cannot be matched one to one with {listing(names, 3)}. In the dataset YAML, name the "
+                "right folders with `images` and `labels`, or the others with `exclude`.",
             )
+        elif file.folder not in folders:
+            # These may be overlays or depth maps, of validation images too.
+            strangers[file.folder].append(file)
+        elif file.split in (None, "train"):
+            draft.warn(file.name, f"It has no {kind}, so it counts as unlabelled. Add one to use it fully.")
             draft.entries.append(Entry(file.name, file.source, split=UNLABELLED))
         else:
             draft.warn(file.name, f"It has no {kind}, so it is left out. Add one to score it.")
+    for files in strangers.values():
+        draft.warn(
+            files[0].name,
+            f"No image in its folder has a {kind}, so {listing((file.base for file in files), 5)} are left out. "
+            "To learn from them, name the folder as `unlabelled` in the dataset YAML.",
+        )
     for file in labels:
         draft.warn(
             file.name, f"This {kind} has no image, so it is not used. Add the image, or name them alike."

@@ -28,7 +28,6 @@ _SYNONYMS = {
 _PASSED_OVER = {
     "download",
     "roboflow",
-    "kpt_shape",
     "kpt_names",
     "flip_idx",
     "channels",
@@ -66,6 +65,7 @@ class Settings(Places):
     exclude: Texts = []
     classes: str | list[str] | dict[str, Any] | None = None
     nc: int | None = None
+    kpt_shape: list[int] = []
     colours: str | dict[str, Any] | None = None
     ignore: Annotated[list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v])] | None = None
     column: str | None = None

@@ -1,13 +1,13 @@
 """A folder of images for each class."""
 
-import os
-
 from visdistill.data.draft import UNLABELLED, Draft, Entry
-from visdistill.data.finding.files import File
+from visdistill.data.finding.files import File, shared_depth
 from visdistill.data.finding.folder import Folder
-from visdistill.data.finding.naming import IMAGE_WORDS, plain_words, split_named
+from visdistill.data.finding.naming import plain_words, split_named
 from visdistill.data.reading.text import natural, tidy
 from visdistill.structures import TaskName
+
+_NOT_CLASSES = {"images", "image", "imgs", "img", "jpegimages"}
 
 
 def read(folder: Folder, task: TaskName | None) -> Draft | None:
@@ -16,9 +16,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     draft = Draft("classification", "class folders")
     placed = _place(folder.images)
     names = {tidy(below[0]) for _, _, below in placed if below}
-    if not names or (task is None and any(name.lower() in IMAGE_WORDS for name in names)):
-        return None
-    if task is None and len(names) < 2:
+    if not names or (task is None and (len(names) < 2 or {*map(str.lower, names)} & _NOT_CLASSES)):
         return None
     unsorted_tests = 0
     for file, split, below in placed:
@@ -48,12 +46,16 @@ def _place(files: list[File]) -> list[tuple[File, str | None, list[str]]]:
         splits = _take_out_splits(parts)
     for split in set(splits.values()):
         own = [folder for folder in parts if splits[folder] == split and parts[folder]]
-        shared = os.path.commonprefix([parts[folder] for folder in own])
-        depth = len(shared)
+        depth = shared_depth(parts[folder] for folder in own)
         # With one class in a split, its folder is shared too, but it is no mere wrapper.
-        if own and all(len(parts[folder]) == depth for folder in own) and plain_words(shared[-1]):
-            known = any(shared[-1] in parts[folder] for folder in parts if splits[folder] != split)
-            depth -= known or split != "test" or len(set(splits.values())) == 1
+        if (
+            own
+            and all(len(parts[folder]) == depth for folder in own)
+            and plain_words(last := parts[own[0]][-1])
+        ):
+            depth -= split != "test" or any(
+                last in parts[folder] for folder in parts if splits[folder] != split
+            )
         for folder in own:
             parts[folder] = parts[folder][depth:]
     return [(file, splits[file.folder], parts[file.folder]) for file in files]
@@ -69,7 +71,7 @@ def _take_out_splits(parts: dict[str, list[str]]) -> dict[str, str | None]:
         if None not in found or (({"train", "val"} <= found or {"train", "test"} <= found) and nested):
             for folder, own in parts.items():
                 if len(own) > level:
-                    # Other folders beside the splits, such as `pred`, hold images that are not to be trained on.
+                    # Other folders beside the splits, such as `pred`, are not to be trained on.
                     splits[folder] = split_named(own[level]) or "test"
                     parts[folder] = own[:level] + own[level + 1 :] if split_named(own[level]) else []
             break

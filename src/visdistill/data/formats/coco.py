@@ -6,10 +6,11 @@ from typing import Any
 from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder, split_of_annotations
-from visdistill.data.finding.pairing import report_singles
+from visdistill.data.finding.pairing import report_unlisted
+from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.shapes import Polygon, Runs, Shapes, points_of
-from visdistill.data.reading.text import listing, mentions, number, read_json, tidy, whole_number
+from visdistill.data.reading.text import is_set, listing, mentions, number, read_json, stated_size, tidy
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
@@ -38,15 +39,13 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     for file, document in sorted(documents, key=lambda pair: split_of_annotations(pair[0]) != "train"):
         with draft.reading(file.name):
             _add(draft, folder, file, document)
-    listed = {entry.image.paths[0] for entry in draft.entries}
-    if not any(file.role for file, _ in documents) and not draft.problems:
-        others = [file for file in folder.images if file.path not in listed and not file.looks_like_mask]
-        report_singles(draft, others, [], "entry in the annotations")
+    if not folder.names_annotations:
+        report_unlisted(draft, folder.photos, "entry in the annotations")
     return draft
 
 
 def _documents(folder: Folder, draft: Draft) -> list[tuple[File, dict[str, Any]]]:
-    files = folder.with_suffix(".json")
+    files = without_unions(folder.with_suffix(".json"))
     documents = []
     for file in [file for file in files if not file.base.startswith(_OTHER_TASKS)] or files:
         if not mentions(file.path, "file_name", "categories", "annotations") or not mentions(
@@ -101,12 +100,14 @@ def _add(draft: Draft, folder: Folder, file: File, document: dict[str, Any]) -> 
     for id_, image in images.items():
         with draft.reading(file.name, f"Image {image.get('file_name', id_)}"):
             found = folder.find(str(image["file_name"]), source)
-            height, width = (whole_number(image.get(side) or 0) for side in ("height", "width"))
+            if source.split == "test" and not document["annotations"]:
+                found.split = "test"
+                continue
             own = [(names[_id(one["category_id"])], one) for one in by_image[id_]]
             label = (
                 _shapes(draft, own) if draft.task == "segmentation" else Objects([_box(*one) for one in own])
             )
-            size = (height, width) if height and width else None
+            size = stated_size(image.get("height"), image.get("width"))
             draft.entries.append(
                 Entry(found.name, found.source, label, source.split or found.split, file.name, size)
             )
@@ -116,16 +117,12 @@ def _id(value: object) -> str:
     return str(value).strip().removesuffix(".0")
 
 
-def _is_set(flag: object) -> bool:
-    return str(flag).lower() in ("1", "1.0", "true")
-
-
 def _box(name: str, annotation: dict[str, Any]) -> Box:
     if len(annotation.get("bbox") or ()) != 4:
         raise UserError(f"A {name!r} annotation has no `bbox` of x, y, width and height. Add it.")
     x, y, width, height = map(number, annotation["bbox"])
     area = number(annotation["area"]) if annotation.get("area") else None
-    return Box(name, (x, y, x + width, y + height), crowd=_is_set(annotation.get("iscrowd")), area=area)
+    return Box(name, (x, y, x + width, y + height), crowd=is_set(annotation.get("iscrowd")), area=area)
 
 
 def _shapes(draft: Draft, annotations: list[tuple[str, dict[str, Any]]]) -> Shapes:

@@ -1,5 +1,9 @@
 """Images and masks that are named alike, in folders of their own or side by side."""
 
+from collections.abc import Callable
+from itertools import compress
+from operator import not_
+
 from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File
@@ -11,22 +15,26 @@ from visdistill.structures import TaskName
 
 
 def read(folder: Folder, task: TaskName | None) -> Draft | None:
-    if task not in (None, "segmentation"):
+    if task not in (None, "segmentation") or folder.names_annotations:
         return None
     images, masks = _images_and_masks(folder.images)
-    pairs = len(pair(images, masks)[0]) if masks else 0
-    joined = join_bands(images)
-    if len(joined) < len(images) and pairs <= len(joined):
-        images = joined
-    draft = from_files("image and mask folders", images, masks)
-    if len(joined) == len(images) and any(file.band_files for file in images):
-        draft.layout += ", one file a band"
-    in_named_folders = {folder_holds_masks(file.folder) for file in (*images, *masks)} >= {True, False}
-    # A few photos of face masks or of targets do not make a segmentation set.
-    labelled = sum(entry.label is not None for entry in draft.entries)
-    if not masks or not images or not (in_named_folders or labelled > len(masks) / 2):
+    if not masks:
         return None
-    return draft
+    # Files that each have a mask of their own are no bands, whatever their names.
+    joined = join_bands(images)
+    in_bands = len(joined) < len(images) and len(pair(images, masks)[0]) <= len(joined)
+    layout = "image and mask folders" + ", one file a band" * in_bands
+    draft = from_files(layout, joined if in_bands else images, masks)
+    if (
+        task
+        or masks[0].role == "labels"
+        or {folder_holds_masks(f.folder) for f in folder.images} >= {True, False}
+    ):
+        return draft
+    # Photos of face masks or of targets, in a folder of that name, are a class.
+    paired = sum(entry.label is not None for entry in draft.entries)
+    photos = all(file.suffix in (".jpg", ".jpeg") and not stem_names_a_mask(file.stem) for file in masks)
+    return draft if paired > len(masks) / 2 and not photos else None
 
 
 def from_files(layout: str, images: list[File], masks: list[File], *, all_labelled: bool = True) -> Draft:
@@ -44,22 +52,17 @@ def from_files(layout: str, images: list[File], masks: list[File], *, all_labell
 
 
 def _images_and_masks(files: list[File]) -> tuple[list[File], list[File]]:
-    """Tries the user's word, folder names, file names, and last JPEGs beside PNGs of the same name."""
-    tests = [
+    """Goes by the user's word, by folder names, by file names, or last by PNGs beside images of their name."""
+    others = {(file.folder, file.stem) for file in files if file.suffix != ".png"}
+    twins = {file.path for file in files if file.suffix == ".png" and (file.folder, file.stem) in others}
+    tests: list[Callable[[File], bool]] = [
         lambda file: file.role == "labels",
         lambda file: bool(folder_holds_masks(file.folder)),
         lambda file: stem_names_a_mask(file.stem),
-        lambda file: file.suffix == ".png",
+        lambda file: file.path in twins and len(twins) > len(files) / 3,
     ]
     for is_mask in tests:
-        masks, images = (
-            [file for file in files if is_mask(file)],
-            [file for file in files if not is_mask(file)],
-        )
-        if is_mask is tests[-1]:
-            beside = {(file.folder, file.stem) for file in images}
-            if not all((file.folder, file.stem) in beside for file in masks) or len(masks) <= len(images) / 2:
-                break
-        if masks and images:
-            return images, masks
+        flags = [is_mask(file) for file in files]
+        if any(flags) and not all(flags):
+            return list(compress(files, map(not_, flags))), list(compress(files, flags))
     return files, []

@@ -24,11 +24,6 @@ class Polygon:
     """x, y in pixels: the outline, then any holes."""
     code: int
 
-    @property
-    def bounds(self) -> tuple[float, float, float, float]:
-        xs, ys = [point[0] for point in self.rings[0]], [point[1] for point in self.rings[0]]
-        return min(xs), min(ys), max(xs), max(ys)
-
 
 @dataclass(frozen=True, slots=True)
 class Runs:
@@ -55,7 +50,9 @@ class Shapes(Mask):
     @cached_property
     def _bounds(self) -> np.ndarray:
         everywhere = (-np.inf, -np.inf, np.inf, np.inf)
-        rows = [shape.bounds if isinstance(shape, Polygon) else everywhere for shape in self.shapes]
+        rows = [
+            bounds_of(shape.rings[0]) if isinstance(shape, Polygon) else everywhere for shape in self.shapes
+        ]
         return np.array(rows, float).reshape(-1, 4)
 
     def read(self, size: Size, window: Window | None) -> Codes:
@@ -76,6 +73,11 @@ class Shapes(Mask):
             if polygons:
                 rasterize(polygons, out=values, transform=grid, skip_invalid=False)
         return Codes(values)
+
+
+def bounds_of(ring: Ring) -> tuple[float, float, float, float]:
+    xs, ys = [point[0] for point in ring], [point[1] for point in ring]
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def points_of(flat: Sequence[float]) -> Ring:

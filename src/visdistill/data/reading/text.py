@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from visdistill.errors import UserError
+from visdistill.structures import Size
 
 
 def read_text(path: str) -> str:
@@ -80,12 +81,31 @@ def listing(values: Any, most: int = 8) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
-def whole_number(text: object) -> int:
-    return round(number(text))
-
-
 def mentions(path: str, *words: str) -> bool:
     """Whether a JSON file has any of these quoted words, which tells its kind even if it is cut short."""
     # Without its zero bytes, the ASCII in UTF-16 reads as it does in UTF-8.
     content = Path(path).read_bytes().replace(b"\0", b"")
     return any(f'"{word}"'.encode() in content for word in words)
+
+
+def head(path: str) -> str:
+    """The start of a file, only good for telling its kind."""
+    with Path(path).open("rb") as file:
+        return (
+            file.read(4096).replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").replace("\r", "\n")
+        )
+
+
+def is_set(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def label_text(value: object) -> str:
+    """A class name or number. Spreadsheets and pandas write 3 as 3.0."""
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", tidy(value))
+
+
+def stated_size(height: object, width: object) -> Size | None:
+    """The size that an annotation gives. Some tools leave it empty or 0."""
+    rows, columns = (round(number(str(side or "").strip() or 0)) for side in (height, width))
+    return (rows, columns) if rows and columns else None

@@ -1,0 +1,110 @@
+"""A CSV file with an image on each row, and its class, its mask or one of its boxes."""
+
+import re
+from contextlib import suppress
+
+from visdistill.data.draft import UNLABELLED, Draft, Entry
+from visdistill.data.finding.columns import BOX_SIDES, Table, find_table
+from visdistill.data.finding.files import File
+from visdistill.data.finding.folder import Folder, split_of_annotations
+from visdistill.data.finding.naming import split_named
+from visdistill.data.finding.pairing import report_unlisted
+from visdistill.data.finding.split_lists import without_unions
+from visdistill.data.formats.lists import masked
+from visdistill.data.reading.header import blaming
+from visdistill.data.reading.objects import Box, Objects
+from visdistill.data.reading.text import is_set, label_text, number
+from visdistill.errors import UserError
+from visdistill.structures import TaskName
+
+_NO_LABEL = ("", "#N/A", "N/A", "NaN", "nan", "NULL")
+
+
+def read(folder: Folder, task: TaskName | None) -> Draft | None:
+    tables = []
+    for file in without_unions(folder.with_suffix(".csv", ".tsv")):
+        source = File(file.path, file.name, split_of_annotations(file))
+        with blaming(file.name):
+            if table := find_table(source, folder):
+                tables.append(table)
+    # Competitions list their test images with no labels, or with made-up ones.
+    for table in [table for table in tables if "submission" in table.file.stem.lower() or not table.task]:
+        tables.remove(table)
+        for _, row in table.rows if table.file.split == "test" or table.task else []:
+            with suppress(UserError):
+                folder.find(row[table.image], table.file).split = "test"
+    tables = [table for table in tables if task in (None, table.task)]
+    if not tables:
+        return None
+    draft = Draft(tables[0].task or "classification", "CSV table")
+    for table in tables:
+        if table.task != draft.task:
+            raise UserError(
+                f"{table.file.name} and {tables[0].file.name} hold labels for different tasks. Give `task`."
+            )
+        _add(draft, folder, table)
+    if not folder.names_annotations:
+        report_unlisted(
+            draft, folder.photos if draft.task == "segmentation" else folder.images, "row in the table"
+        )
+    return draft
+
+
+def _add(draft: Draft, folder: Folder, table: Table) -> None:
+    draft.read_files.add(table.file.name)
+    if table.label is not None and table.header:
+        draft.notes.append(
+            f"The labels are in the column {table.header[table.label]!r} of {table.file.name}."
+        )
+    boxes: dict[str, list[Box]] = {}
+    for line, row in table.rows:
+        with draft.reading(table.file.name, f"Line {line}"):
+            if any(row[table.width :]):
+                raise UserError(
+                    "It has more cells than the other rows. Put quotes around names with separators."
+                )
+            image = folder.find(row[table.image], table.file)
+            split = _split(table, row) or table.file.split or image.split
+            label = _label(table, row)
+            if table.corners:
+                if image.path not in boxes:
+                    objects = Objects(boxes.setdefault(image.path, []))
+                    draft.entries.append(Entry(image.name, image.source, objects, split, table.file.name))
+                if any(row[column] for column in table.corners):
+                    x0, y0, x1, y1 = (number(row[column]) for column in table.corners)
+                    if not label:
+                        raise UserError(f"Its box ({', '.join(BOX_SIDES)}) has no class. Add one.")
+                    boxes[image.path].append(Box(label, (x0, y0, x1, y1)))
+            elif not label or split == UNLABELLED:
+                image.split = split
+                if split in (None, "train", UNLABELLED):
+                    draft.entries.append(Entry(image.name, image.source, split=UNLABELLED))
+                if split not in ("test", UNLABELLED):
+                    draft.warn(
+                        table.file.name, f"Line {line}: {image.name} has no label. Add one to use it fully."
+                    )
+            elif draft.task == "segmentation":
+                draft.entries.append(masked(image, folder.find(label, table.file, mask=True), split))
+            else:
+                draft.entries.append(Entry(image.name, image.source, label, split, table.file.name))
+
+
+def _label(table: Table, row: list[str]) -> str:
+    if table.label is not None:
+        return "" if row[table.label] in _NO_LABEL else label_text(row[table.label])
+    marked = [table.header[column] for column in table.one_hot if is_set(row[column])]
+    if len(marked) > 1:
+        raise UserError(
+            "It marks several classes, and an image can have only one. Choose one `column` instead."
+        )
+    return marked[0] if marked else ""
+
+
+def _split(table: Table, row: list[str]) -> str | None:
+    if table.split is None or not (cell := row[table.split]):
+        return None
+    if re.fullmatch(r"is.?val.*", table.header[table.split].lower()):
+        return "val" if is_set(cell) else "train"
+    if not (split := split_named(cell)):
+        raise UserError(f"{cell!r} is not a split. Write train, val or test.")
+    return split
