@@ -1,6 +1,9 @@
 """A torch `Dataset` of (image, target) pairs in place of files."""
 
-from collections.abc import Mapping
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +23,7 @@ from visdistill.data.reading.sources import ImageArray, ImageFiles
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
+_SEEDING = threading.Lock()
 _TARGETS = "A target is a class index, an H×W mask, or a dict of `boxes` and `labels`."
 
 
@@ -30,10 +34,12 @@ class DatasetEntry(Entry):
     task: TaskName | None
     names: list[str]
     """The dataset's own `classes`."""
+    is_random: bool
 
     def open(self) -> tuple[ImageArray, Label]:
         with blaming(self.name):
-            item = self.dataset[self.index]
+            with _seeded(self.index) if self.is_random else nullcontext():
+                item = self.dataset[self.index]
             if not isinstance(item, tuple | list) and self.split == UNLABELLED:
                 item = (item, None)
             if not isinstance(item, tuple | list) or (len(item) != 2 and self.split != UNLABELLED):
@@ -58,7 +64,7 @@ def read_datasets(source: Any, task: TaskName | None) -> Draft:
             raise UserError(
                 f"The {type(dataset).__name__} given as data must have a length above 0 and be indexable."
             )
-        names = _names(dataset)
+        names, is_random = _names(dataset), _draws_random_numbers(dataset)
         entries += [
             DatasetEntry(
                 f"{name}/{index}",
@@ -68,6 +74,7 @@ def read_datasets(source: Any, task: TaskName | None) -> Draft:
                 index=index,
                 task=None,
                 names=names,
+                is_random=is_random,
             )
             for index in range(len(dataset))
         ]
@@ -76,6 +83,10 @@ def read_datasets(source: Any, task: TaskName | None) -> Draft:
     draft = Draft(task or _task_of(labelled[0].open()[1]), "torch Dataset", list(entries))
     for entry in entries:
         entry.task = draft.task
+    if any(entry.is_random for entry in entries):
+        draft.notes.append(
+            "The Dataset's random transforms are drawn once for each image. Training adds its own."
+        )
     for entry in (entry for entry in labelled if entry.index == 0):
         with draft.reading(entry.name):
             one, other = entry.open()[0].pixels, entry.open()[0].pixels
@@ -117,6 +128,34 @@ def dataset_classes(draft: Draft, surveyed: Surveyed) -> ClassList | None:
     names = names[1:] if first and "background" in names[0].lower() else names
     draft.notes.append(f"Box labels count from {first}: {first} is {names[0]!r}.")
     return ClassList("the Dataset", names, [str(first + index) for index in range(len(names))])
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Makes random transforms repeat themselves, since a cached teacher must see what the student sees."""
+    with _SEEDING:
+        python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(tensor)
+
+
+def _draws_random_numbers(dataset: Any) -> bool:
+    def next_numbers(read: bool) -> tuple[float, float, float]:
+        with _seeded(0), suppress(Exception):
+            if read:
+                dataset[0]
+            return random.random(), np.random.random(), torch.rand(()).item()
+        # The check names an item that cannot be read.
+        return next_numbers(False)
+
+    return next_numbers(True) != next_numbers(False)
 
 
 def _names(dataset: Any) -> list[str]:

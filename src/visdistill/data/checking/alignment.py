@@ -32,8 +32,8 @@ def _check_grid(name: str, image: Header, mask: Header) -> None:
     remedy = "Warp it onto the image's grid by nearest neighbour, as `rio warp --like` does."
     if image.crs and mask.crs and image.crs != mask.crs and CRS.from_wkt(image.crs) != CRS.from_wkt(mask.crs):
         raise UserError(f"It is on another grid than {name}: their CRS differ. {remedy}")
-    into_image = ~image.affine * mask.affine
+    into_image = ~image.affine @ mask.affine
     corners = [(0, 0), (image.size[1], 0), (0, image.size[0])]
-    shift = max(abs(a - b) for corner in corners for a, b in zip(into_image * corner, corner, strict=True))
+    shift = max(abs(a - b) for corner in corners for a, b in zip(into_image @ corner, corner, strict=True))
     if shift > _TOLERANCE_PIXELS:
         raise UserError(f"It is on another grid than {name}, up to {shift:,.1f} pixels away. {remedy}")

@@ -119,9 +119,10 @@ def _name_values(draft: Draft, values: list[int], names: list[str]) -> Meanings:
         draft.notes.append(f"The masks are binary: 0 is {pair[0]!r} and {values[-1]} is {pair[1]!r}.")
         return {0: pair[0], values[-1]: pair[1]}
     if not names:
-        draft.notes.append(
-            "Classes are called by their mask values. A classes.txt, one name a line, names them."
-        )
+        if values:
+            draft.notes.append(
+                "Classes are called by their mask values. A classes.txt names them, one a line."
+            )
         return {value: str(value) for value in values}
     if not values or (values[0] >= 0 and values[-1] < count):
         return dict(enumerate(names))

@@ -35,6 +35,7 @@ _KEYS: list[Key] = [
     lambda file, is_label: (file.split, _place(file.folder), _core(file, is_label)),
     lambda file, is_label: (split_of_folder(file.folder), _place(file.folder), _core(file, is_label)),
     lambda file, _: (file.split, fold(file.stem)),
+    lambda file, is_label: (file.folder.rpartition("/")[2], _core(file, is_label)),
     lambda file, is_label: (file.split, _core(file, is_label)),
     lambda file, is_label: _core(file, is_label),
     lambda file, is_label: (file.split, _place(file.folder), _without_tile(file, is_label)),

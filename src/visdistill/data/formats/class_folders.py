@@ -44,17 +44,16 @@ def _place(files: list[File]) -> list[tuple[File, str | None, list[str]]]:
         splits = {file.folder: file.split for file in files}
     else:
         splits = _take_out_splits(parts)
+    innermost = {(splits[folder], own[-1]) for folder, own in parts.items() if own}
     for split in set(splits.values()):
         own = [folder for folder in parts if splits[folder] == split and parts[folder]]
         depth = shared_depth(parts[folder] for folder in own)
         # With one class in a split, its folder is shared too, but it is no mere wrapper.
-        if (
-            own
-            and all(len(parts[folder]) == depth for folder in own)
-            and plain_words(last := parts[own[0]][-1])
-        ):
-            depth -= split != "test" or any(
-                last in parts[folder] for folder in parts if splits[folder] != split
+        if own and all(len(parts[folder]) == depth for folder in own):
+            last = parts[own[0]][-1]
+            elsewhere = any(name == last and other != split for other, name in innermost)
+            depth -= last.lower() not in _NOT_CLASSES and (
+                elsewhere or (split != "test" and bool(plain_words(last)))
             )
         for folder in own:
             parts[folder] = parts[folder][depth:]

@@ -10,7 +10,7 @@ from visdistill.data.finding.pairing import report_unlisted
 from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.shapes import Polygon, Runs, Shapes, points_of
-from visdistill.data.reading.text import is_set, listing, mentions, number, read_json, stated_size, tidy
+from visdistill.data.reading.text import fold, is_set, listing, mentions, number, read_json, stated_size, tidy
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
@@ -93,8 +93,12 @@ def _add(draft: Draft, folder: Folder, file: File, document: dict[str, Any]) -> 
     parents = {
         tidy(one.get("supercategory")) for one in document.get("categories", []) if _id(one["id"]) != "0"
     }
+    earlier = set(map(fold, draft.classes))
     for place, id_ in enumerate(sorted(names, key=lambda id_: (len(id_), id_))):
-        if id_ in used or not (id_ == "0" and (names[id_] in parents or "background" in names[id_].lower())):
+        is_parent = (
+            id_ == "0" and id_ not in used and (names[id_] in parents or "background" in names[id_].lower())
+        )
+        if not is_parent and fold(names[id_]) not in earlier:
             draft.classes.setdefault(names[id_], int(id_) if id_.isdecimal() else place)
     source = File(file.path, file.name, split_of_annotations(file))
     for id_, image in images.items():

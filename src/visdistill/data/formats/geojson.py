@@ -47,7 +47,7 @@ class _Layer:
         return [
             (
                 self.names[index],
-                [np.transpose(to_pixels * tuple(ring.T)).tolist() for ring in polygons[index]],
+                [np.transpose(to_pixels @ tuple(ring.T)).tolist() for ring in polygons[index]],
             )
             for index in near
         ]
@@ -142,7 +142,7 @@ def _check_used(draft: Draft, layer: _Layer) -> None:
 
 def _layer(draft: Draft, file: File, column: str | None, default_name: str) -> _Layer:
     document = read_json(file.path)
-    features = document["features"] if "features" in document else [document]
+    features = document.get("features", [document])
     # Only the code is passed on: GDAL would fetch a CRS that is given as a URL.
     code = re.search(r"EPSG\D{1,8}?([0-9]{4,6})", str(document.get("crs")), re.IGNORECASE)
     layer = _Layer(file, CRS.from_epsg(int(code[1])) if code else None)

@@ -48,7 +48,7 @@ class Header:
     def bounds(self) -> tuple[float, float, float, float]:
         """Least x and y, then greatest x and y, on the map."""
         xs, ys = zip(
-            *(self.affine * (x, y) for x in (0, self.size[1]) for y in (0, self.size[0])), strict=True
+            *(self.affine @ (x, y) for x in (0, self.size[1]) for y in (0, self.size[0])), strict=True
         )
         return min(xs), min(ys), max(xs), max(ys)
 
