@@ -152,7 +152,8 @@ def yolo(root, row="2 0.5 0.5 0.5 0.5\n"):
             [0, 1, 2],
         ),
         (
-            "path: ../datasets/x\ntrain: train/images\nval: valid\ntest:\nnames: {2: c, 0: a}\ndownload: |\n  exit()",
+            "path: ../datasets/x\ntrain: train/images\nval: valid\ntest:\nnames: {2: c, 0: a}\ndownload: "
+            "|\n  exit()",
             ["a", "c"],
             [0, 2],
         ),

@@ -52,6 +52,7 @@ def assert_paired(catalog):
         ("{s}/{n}.jpg", "{s}/{n}.png", "val"),
         ("{s}/video{n}/images/0.png", "{s}/video{n}/masks/0.png", "val"),
         ("images/{s}2017/{n}.jpg", "annotations/{s}2017/{n}.jpg.png", "val"),
+        ("images/{s}_{n}.png", "masks/{s}_{n}.png", "val"),
         ("{s}/tile_{n}.png", "{s}/mask_{n}.png", "val"),
     ],
 )
@@ -167,7 +168,8 @@ def test_class_folders(tmp_path, files, classes, counts):
     [
         "file,label\n1.jpg,forêt\n2.jpg,lac\n3.jpg,forêt\n",
         "1.jpg\tforêt\n2.jpg\tlac\n3.jpg\tforêt",
-        "\ufeffPhotos 2024;\r\n;\r\nLABEL;File\r\nforêt;1.JPG\r\n;\r\n lac ;photos\\2.jpg\r\nForêt ;3.jpg\r\n",
+        "\ufeffPhotos 2024;\r\n;\r\nLABEL;File\r\nforêt;1.JPG\r\n;\r\n lac ;photos\\2.jpg\r\nForêt "
+        ";3.jpg\r\n",
         ",id,class,width\n0,1,forêt,16\n1,2,lac,16\n2,3,fore\u0302t,16\n",
         "image,forêt,lac\n1.jpg,1,0\n2.jpg,0,1\n3.jpg,1,0\n3.jpg,1,0\n",
     ],
@@ -206,6 +208,16 @@ def test_bad_rows_are_named_and_test_images_stay_out(tmp_path):
     assert "Line 4: The image 'cat/2.jpg' is missing" in said(catalog, "error")
     assert "dog/1.jpg is listed twice" in said(catalog, "error")
     assert [item.name for item in catalog.unlabelled] == ["dog/3.jpg"]
+
+
+def test_spreadsheet_debris_is_no_class(tmp_path):
+    labels = ["0", "1.0", "1E+00", "0", "1", "0", "#N/A", "about 1"]
+    for index in range(len(labels)):
+        picture(tmp_path / f"{index}.jpg")
+    text(tmp_path / "t.csv", "".join(f"{index}.jpg,{label}\n" for index, label in enumerate(labels)))
+    catalog = open_data(tmp_path)
+    assert (catalog.class_counts["0"], catalog.class_counts["1"], len(catalog.unlabelled)) == (3, 3, 1)
+    assert "7.jpg has the label 'about 1'" in said(catalog, "error")
 
 
 def ring(left, top, right, bottom, crs):

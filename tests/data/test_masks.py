@@ -42,6 +42,17 @@ RED, GREEN, BLUE, BLACK, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0
         ([0, 1, 2], "a\nb\nvoid", None, ["a", "b"], [0, 1], [0, 1, IGNORE]),
         ([0, 1, 255], None, "ignore: none", ["0", "1", "255"], [0, 1, 255], [0, 1, 2]),
         ([7, 9, 4], None, "classes: {9: no, 7: 007, 4: no}", ["no", "007"], [4, 7], [1, 0, 0]),
+        (
+            [0, 1],
+            "\ufeffLand cover classes\r\n\r\neau \r\nforêt\r\n\r\n",
+            None,
+            ["eau", "forêt"],
+            [0, 1],
+            [0, 1],
+        ),
+        ([5, 7], "Legend;;\nLabel;Name;Note\n5.0;eau;x\n7.0;forêt;y", None, ["eau", "forêt"], [5, 7], [0, 1]),
+        ([5, 7], "5 open water\n7: forêt", None, ["open water", "forêt"], [5, 7], [0, 1]),
+        ([0, 1], "class 1\nclass 2", None, ["class 1", "class 2"], [0, 1], [0, 1]),
         ([10, 20], "id,name\n20,forêt\n10,eau", None, ["eau", "forêt"], [10, 20], [0, 1]),
     ],
 )

@@ -92,7 +92,8 @@ def read_datasets(source: Any, task: TaskName | None) -> Draft:
             one, other = entry.open()[0].pixels, entry.open()[0].pixels
             if not np.array_equal(one, other, equal_nan=one.dtype.kind == "f"):
                 raise UserError(
-                    "It changes from one read to the next. Remove the Dataset's random transforms: training adds its own."
+                    "It changes from one read to the next. "
+                    "Remove the Dataset's random transforms: training adds its own."
                 )
     return draft
 

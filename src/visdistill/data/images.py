@@ -82,7 +82,7 @@ class ImageItem(Item):
 
 
 def find_images(path: Path | str, bands: Sequence[str] | None = None) -> list[ImageItem]:
-    """The image at `path`, or those in it and its subfolders. With `bands`, each gives these, in this order."""
+    """The image at `path`, or those below it. With `bands`, each gives these, in this order."""
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")

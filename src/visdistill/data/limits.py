@@ -16,7 +16,8 @@ MAX_MASK_COLOURS = 4096
 def check_scene(size: Size, bands: int) -> None:
     if max(size) > MAX_SCENE_SIDE:
         raise UserError(
-            f"It is {size[1]}×{size[0]} pixels, and the limit is {MAX_SCENE_SIDE:,} a side. Cut it into parts."
+            f"It is {size[1]}×{size[0]} pixels, and the limit is {MAX_SCENE_SIDE:,} a side. "
+            "Cut it into parts."
         )
     if bands > MAX_BANDS:
         raise UserError(f"It has {bands} bands, and the limit is {MAX_BANDS}. Save only the bands you need.")

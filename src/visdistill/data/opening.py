@@ -11,42 +11,16 @@ from visdistill.data.checking.survey import survey
 from visdistill.data.datasets import dataset_classes, read_datasets
 from visdistill.data.draft import UNLABELLED, Draft, Entry
 from visdistill.data.finding.band_files import join_bands
-from visdistill.data.finding.class_lists import ClassList, read_class_file
+from visdistill.data.finding.class_files import read_class_file
+from visdistill.data.finding.class_lists import ClassList
 from visdistill.data.finding.files import File, absolute, walk
-from visdistill.data.finding.folder import Folder, list_folder
-from visdistill.data.finding.naming import IMAGE_SUFFIXES
-from visdistill.data.finding.settings import Settings, find_settings, read_settings
+from visdistill.data.finding.folder import Folder
+from visdistill.data.finding.listing import list_source
+from visdistill.data.finding.settings import Settings
 from visdistill.data.finding.split_lists import apply_split_lists
-from visdistill.data.formats import (
-    cityscapes,
-    class_folders,
-    coco,
-    geojson,
-    labelme,
-    lists,
-    mask_folders,
-    table,
-    voc,
-    yolo,
-)
-from visdistill.data.reading.header import FileError, blaming
-from visdistill.data.reading.masks import Mask
-from visdistill.errors import UserError, suggest
+from visdistill.data.formats.recognition import recognise
+from visdistill.errors import UserError
 from visdistill.structures import TaskName
-
-FORMATS = {
-    "lists": lists.read,
-    "cityscapes": cityscapes.read,
-    "voc": voc.read,
-    "coco": coco.read,
-    "labelme": labelme.read,
-    "yolo": yolo.read,
-    "masks": mask_folders.read,
-    "geojson": geojson.read,
-    "csv": table.read,
-    "folders": class_folders.read,
-}
-"""In the order in which they are tried: those with the surest marks first."""
 
 
 def open_data(
@@ -70,8 +44,8 @@ def open_data(
         surveyed = survey(draft, Settings(), None, threads=False)
         return assemble(draft, surveyed, Settings(), dataset_classes(draft, surveyed), "Dataset")
     skip = {os.path.realpath(path) for path in (unlabelled, memo and memo.parent) if path}
-    folder = _list(Path(source).expanduser(), skip)
-    draft = _recognise(folder, task or folder.settings.task)
+    folder = list_source(Path(source).expanduser(), skip)
+    draft = recognise(folder, task or folder.settings.task)
     apply_split_lists(draft, folder)
     _drop_repeats(draft)
     _add_unlabelled(draft, [*join_bands(folder.unlabelled), *extra])
@@ -83,90 +57,16 @@ def open_data(
     return replace(catalog, problems=sorted(dict.fromkeys(problems), key=lambda problem: problem.severity))
 
 
-def _list(source: Path, skip: set[str]) -> Folder:
-    if not source.exists():
-        raise UserError(f"{source} does not exist. Give a data folder, a dataset YAML or an annotation file.")
-    is_yaml = source.suffix.lower() in (".yaml", ".yml")
-    if source.is_dir() or is_yaml:
-        file = find_settings(source) if source.is_dir() else source
-        settings = read_settings(file) if file else Settings()
-        root = file.parent if file else source
-        if settings.path:
-            named = root / Path(settings.path.replace("\\", "/")).expanduser()
-            # A YOLO file that travels with its data often names the folder where that once lay.
-            if not named.is_dir() and not any(found.is_image for found in walk(root)):
-                raise UserError(f"{file}: `path` is {settings.path!r}, which is not a folder. Correct it.")
-            root = named if named.is_dir() else root
-    else:
-        file, settings, root = source, Settings(labels=[absolute(source)]), Path(absolute(source)).parent
-        if File("", source.name).is_image or source.suffix.lower() in (
-            ".zip",
-            ".tar",
-            ".gz",
-            ".tgz",
-            ".xlsx",
-        ):
-            raise UserError(
-                f"{source} is not an annotation file. Give the unpacked folder of images and labels."
-            )
-        # As in annotations/train.json, whose images lie beside its folder.
-        if not any(found.is_image for found in walk(root)):
-            root = (
-                root.parents[1] if root.parent.name.lower() in ("imagesets", "list", "lists") else root.parent
-            )
-    return list_folder(root, settings, str(file or source), skip - {os.path.realpath(root)})
-
-
-def _recognise(folder: Folder, task: TaskName | None) -> Draft:
-    wanted = folder.settings.format
-    if wanted and wanted not in FORMATS:
-        raise UserError(f"{folder.settings_file}: {wanted!r} is not a `format`. {suggest(wanted, FORMATS)}")
-    unclear = None
-    for name, read in FORMATS.items():
-        try:
-            with blaming(str(folder.root)):
-                draft = read(folder, task) if wanted in (None, name) else None
-        except FileError as error:
-            # A stray table must not keep class folders from being read.
-            if name != "csv":
-                raise
-            unclear, draft = error, None
-        if draft is not None:
-            if unclear:
-                draft.warn(
-                    unclear.file, f"It is not used, and the folders give the classes. {unclear.message}"
-                )
-            if task is None and draft.task == "detection" and _has_masks(folder):
-                draft.notes.append(
-                    "There are boxes and masks. The boxes are used, unless the task is segmentation."
-                )
-            return draft
-    if unclear:
-        raise unclear
-    if not folder.images:
-        raise UserError(f"{folder.root} holds no JPEG, PNG, TIFF or other images. Give the folder that does.")
-    raise UserError(
-        f"{folder.root} holds {len(folder.images):,} images, such as {folder.images[0].name}, but no "
-        f"{wanted or task or 'known'} labels. Expected are masks named like their images, COCO, VOC, YOLO, "
-        "LabelMe or GeoJSON annotations, a CSV of file and label, or a folder for each class. "
-        "`images`, `labels` and `task` in a dataset.yaml say where and what they are."
-    )
-
-
-def _has_masks(folder: Folder) -> bool:
-    draft = mask_folders.read(folder, None)
-    return draft is not None and any(isinstance(entry.label, Mask) for entry in draft.entries)
-
-
 def _drop_repeats(draft: Draft) -> None:
     """An image that is listed twice in one split counts once, if both agree."""
     first: dict[object, Entry] = {}
     for entry in draft.entries:
         earlier = first.setdefault((entry.image, entry.split or "train"), entry)
-        if earlier.label != entry.label:
+        if earlier is not entry and earlier.label != entry.label:
             draft.error(
                 entry.label_file or entry.name,
-                f"{entry.name} is listed twice, with different labels (also in {earlier.label_file}). Keep one.",
+                f"{entry.name} is listed twice, with different labels (also in {earlier.label_file}). "
+                "Keep one.",
             )
     if repeats := len(draft.entries) - len(first):
         draft.notes.append(f"{repeats:,} images are listed twice, and count once.")
@@ -183,11 +83,7 @@ def _classes_beside(folder: Folder, draft: Draft) -> ClassList | None:
         with draft.reading(file.name):
             found = read_class_file(file.path)
             # A labels.csv may just as well be a table of images.
-            if not any(
-                f"{suffix}\t" in f"{name}\t".replace(" ", "\t")
-                for name in found.names[:3]
-                for suffix in IMAGE_SUFFIXES
-            ):
+            if not any(File("", word).is_image for name in found.names[:3] for word in name.split()):
                 return replace(found, file=file.name)
     return None
 

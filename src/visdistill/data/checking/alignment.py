@@ -12,14 +12,15 @@ _TOLERANCE_PIXELS = 0.25
 
 
 def label_orientation(entry: Entry, image: Header, mask: Mask | None, settings: Settings) -> int:
-    """The EXIF turn that the label needs to match the upright image: 1 for none. Raises if none makes it fit."""
+    """The EXIF turn that the label needs to fit the upright image, 1 for none. Raises if it cannot fit."""
     own = mask.header() if mask else None
     size = own.size if own else entry.stated_size
     turn = image.orientation if settings.labels_on == "stored" and not (own and own.orientation > 1) else 1
     if size is not None and size != (image.size[::-1] if turn >= 5 else image.size):
         if image.orientation < 5 or size not in (image.size, image.size[::-1]):
             raise UserError(
-                f"It is made for a size of {size[1]}×{size[0]}, but {entry.name} is {image.size[1]}×{image.size[0]}. "
+                f"It is made for a size of {size[1]}×{size[0]}, but {entry.name} is "
+                f"{image.size[1]}×{image.size[0]}. "
                 "Resize or export the labels again, so that they match the image."
             )
         turn = 1 if size == image.size else image.orientation

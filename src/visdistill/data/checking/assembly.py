@@ -140,7 +140,8 @@ def _make_validation(
     splits["val"] = [image for index, image in enumerate(images) if index in held]
     if held:
         draft.notes.append(
-            f"There is no validation split, so {len(held):,} of {len(images):,} images are held out, the same ones "
+            f"There is no validation split, so {len(held):,} of {len(images):,} images are held out, the "
+            "same ones "
             f"every time, {how}. `val` or `groups` in the dataset YAML changes that."
         )
     return {}

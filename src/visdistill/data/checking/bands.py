@@ -82,5 +82,6 @@ def _place(band: str, names: list[str]) -> int:
     if band.isdigit() and 1 <= int(band) <= len(names):
         return int(band) - 1
     raise UserError(
-        f"`bands` asks for {band!r}, which the images lack. {suggest(band, names)} Numbers run from 1 to {len(names)}."
+        f"`bands` asks for {band!r}, which the images lack. "
+        f"{suggest(band, names)} Numbers run from 1 to {len(names)}."
     )

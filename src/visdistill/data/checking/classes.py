@@ -41,7 +41,7 @@ def match_names(
     ids = {name: id_ for name, id_ in draft.classes.items() if fold(name) not in ignored}
     labels = [label for label in found if fold(label) not in ignored]
     meaning = (
-        _given_meanings(given, [*ids, *labels], ids, draft.labels_are_positions)
+        _given_meanings(given, {*ids, *labels}, ids, draft.labels_are_positions)
         if given
         else {name: name for name in ids}
     )
@@ -100,13 +100,14 @@ def _loose(name: str) -> str:
 
 
 def _given_meanings(
-    given: ClassList, labels: list[str], ids: Mapping[str, int], positions: bool
+    given: ClassList, labels: set[str], ids: Mapping[str, int], positions: bool
 ) -> dict[str, str]:
     """The class of each label, in the order of the user's list."""
     names = [name for name in given.names if name not in IGNORED_NAMES]
-    numbered = positions or (all(map(str.isdecimal, labels)) and not set(labels) <= set(names))
+    numbered = positions or (all(map(str.isdecimal, labels)) and not labels <= set(names))
     if given.keys:
-        by_id = {str(id_): name for name, id_ in ids.items() if name not in names}
+        listed = set(names)
+        by_id = {str(id_): name for name, id_ in ids.items() if name not in listed}
         meaning = {by_id.get(key, key): name for key, name in zip(given.keys, given.names, strict=True)}
     else:
         meaning = {str(index): name for index, name in enumerate(names)} if numbered else {}

@@ -60,7 +60,8 @@ def resolve_boxes(
     if (total >= 20 and faulty > total / 2) or specks > total / 2:
         draft.error(
             next(iter(names.values())),
-            f"{max(faulty, specks):,} of {total:,} boxes do not fit their images, so their coordinates are not as "
+            f"{max(faulty, specks):,} of {total:,} boxes do not fit their images, so their coordinates "
+            "are not as "
             f"{draft.layout} defines them (corners or sizes, pixels or fractions). Export them again.",
         )
     classes = match_names(draft, names, given, ignore or [])

@@ -49,7 +49,8 @@ def value_meanings(
     if shown := sorted(void & set(totals)):
         share = sum(totals[value] for value in shown) / totals.total()
         draft.notes.append(
-            f"Mask value {listing(shown)} ({share:.1%} of pixels) is ignored. `ignore` in the dataset YAML changes that."
+            f"Mask value {listing(shown)} ({share:.1%} of pixels) is ignored. "
+            "`ignore` in the dataset YAML changes that."
         )
     meanings |= dict.fromkeys(void)
     _report_unnamed(draft, masks, meanings, given)
@@ -96,7 +97,8 @@ def _is_255_void(draft: Draft, masks: FileCounts, others: list[int], names: list
     if others == [0, 1] and len(names) <= 2 and not any(1 in counts and 255 in counts for _, counts in masks):
         draft.error(
             next(file for file, counts in masks if 255 in counts),
-            "Some masks hold 0 and 255, and others 0 and 1. In the dataset YAML, write `ignore: 255` if 255 is "
+            "Some masks hold 0 and 255, and others 0 and 1. "
+            "In the dataset YAML, write `ignore: 255` if 255 is "
             "unlabelled, or `classes: {0: background, 1: object, 255: object}` if both are the object.",
         )
     if tagged or others[-1] < len(names):
@@ -141,8 +143,10 @@ def _report_unnamed(draft: Draft, masks: FileCounts, meanings: Meanings, given: 
             source = f"the {len(given.names)} classes in {given.file}" if given else "the classes"
             draft.error(
                 file,
-                f"It holds the value {listing(unnamed)}, which is none of {source}. In the dataset YAML, name "
-                "every value (`classes: {0: background, 1: road}`), or list the unlabelled ones under `ignore`.",
+                f"It holds the value {listing(unnamed)}, which is none of {source}. "
+                "In the dataset YAML, name "
+                "every value (`classes: {0: background, 1: road}`), or list the unlabelled ones under "
+                "`ignore`.",
             )
 
 

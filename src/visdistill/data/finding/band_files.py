@@ -29,7 +29,7 @@ _BAND = re.compile(
 
 
 def join_bands(images: list[File]) -> list[File]:
-    """Makes one image of `a_B02.tif` and `a_B03.tif`, of `a/red.tif` and `a/nir.tif`, or of `red/a.tif` and `nir/a.tif`."""
+    """Joins files that differ only in their band, as in `a_B02.tif`, `a/red.tif` or `nir/a.tif`."""
     scenes: dict[str, list[tuple[str, File]]] = defaultdict(list)
     for file in images:
         name, band = _without_band(file) if file.suffix in (".tif", ".tiff", ".jp2") else (file.name, "")

@@ -4,21 +4,14 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from fnmatch import translate
 from functools import cached_property
 from pathlib import Path
 
-from visdistill.data.draft import UNLABELLED
-from visdistill.data.finding.class_lists import (
-    CLASS_FILE,
-    ClassList,
-    class_list,
-    parse_colour,
-    read_class_file,
-)
-from visdistill.data.finding.files import File, absolute, shared_depth, walk
-from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, split_named, split_of_folder
-from visdistill.data.finding.settings import Places, Settings
+from visdistill.data.finding.class_files import CLASS_FILE, read_class_file
+from visdistill.data.finding.class_lists import ClassList, class_list, parse_colour
+from visdistill.data.finding.files import File, absolute, shared_depth
+from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, split_named
+from visdistill.data.finding.settings import Settings
 from visdistill.data.reading.header import blaming
 from visdistill.data.reading.text import fold, listing, tidy
 from visdistill.errors import UserError
@@ -131,7 +124,7 @@ class Folder:
         for base in (Path(source.path).parent, self.root):
             path = absolute(base / reference)
             if not path.startswith(str(self.root) + os.sep) and os.path.isfile(path):  # noqa: PTH113
-                return File(path, _name_of(path, self.root))
+                return File(path, name_in(path, self.root))
         return None
 
     @cached_property
@@ -173,62 +166,9 @@ def _nearest(found: list[File], reference: str, source: File, mask: bool) -> Fil
     return best
 
 
-def _name_of(path: str, root: Path) -> str:
+def name_in(path: str, root: Path) -> str:
     parts = Path(path).parts
     return "/".join(parts[shared_depth([parts, root.parts]) or 1 :])
-
-
-def list_folder(root: Path, settings: Settings, settings_file: str, skip: set[str]) -> Folder:
-    """`skip` holds the real paths of folders that are not part of the labelled data."""
-    folder = Folder(Path(absolute(root)), settings, settings_file)
-    files = {file.path: file for file in walk(root, skip)}
-    for file in files.values():
-        file.split = split_of_folder(file.folder)
-    places = [("train", settings.train), ("val", settings.val), ("test", settings.test), (None, settings)]
-    for split, named in (*places, (UNLABELLED, Places(images=settings.unlabelled))):
-        for role, paths in (("labels", named.labels), ("images", named.images)):
-            for given in paths:
-                # Exporters name a test folder whether or not they wrote one.
-                if split != "test" or "../" not in given or (root / given.replace("../", "")).exists():
-                    _claim(files, folder, folder.place(given), split, role)
-    named_images = any(
-        file.role == "images" and file.is_image and file.split != UNLABELLED for file in files.values()
-    )
-    named_masks = any(file.role == "labels" and file.is_image for file in files.values())
-    patterns = [
-        translate(pattern.replace("\\", "/").rstrip("/") + end)
-        for pattern in settings.exclude
-        for end in ("", "/*")
-    ]
-    excluded = re.compile("|".join(patterns) or "(?!)")
-    for file in files.values():
-        if excluded.match(file.name) or excluded.match(file.base):
-            continue
-        if file.split == UNLABELLED:
-            folder.unlabelled += [file] if file.is_image else []
-        elif not file.is_image or file.role or not (named_masks if file.looks_like_mask else named_images):
-            folder.files.append(file)
-    return folder
-
-
-def _claim(files: dict[str, File], folder: Folder, place: str, split: str | None, role: str) -> None:
-    """Marks the files at a place that the user has named."""
-    if Path(place).is_dir():
-        paths = [file.path for file in walk(Path(place))]
-        # YOLO keeps labels beside the images, wherever those are.
-        beside = Path("/labels".join(place.rsplit("/images", 1)))
-        if not beside.is_relative_to(folder.root) and beside.is_dir():
-            for file in walk(beside):
-                files.setdefault(file.path, File(file.path, _name_of(file.path, folder.root), split))
-    else:
-        paths = [place]
-    for path in paths:
-        file = files.get(path) or files.setdefault(path, File(path, _name_of(path, folder.root)))
-        # A folder that is named for both training and validation is training data, to be split.
-        if file.role is None or split == UNLABELLED:
-            file.split = split or file.split or split_of_folder(file.folder)
-            file.named = path == place
-            file.role = role if file.is_image or file.named or role == "labels" else None
 
 
 def split_of_annotations(file: File) -> str | None:

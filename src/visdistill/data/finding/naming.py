@@ -71,7 +71,7 @@ def split_of_folder(folder: str) -> str | None:
 def plain_words(name: str) -> tuple[str, ...]:
     """The words of a folder name that say neither its split nor what kind of files it holds."""
     kept = tuple(w for w in words(name) if w not in _ROLE_WORDS and w not in _SPLITS and w not in _FILLERS)
-    return () if kept != words(name) and all(word.isdigit() and len(word) == 4 for word in kept) else kept
+    return () if kept != words(name) and all(re.fullmatch(r"20[0-3][0-9]", word) for word in kept) else kept
 
 
 def core_words(stem: str, *, of_label: bool) -> tuple[str, ...]:

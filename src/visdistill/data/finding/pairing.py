@@ -125,7 +125,8 @@ def report_singles(draft: Draft, images: list[File], labels: list[File], kind: s
     for files in strangers.values():
         draft.warn(
             files[0].name,
-            f"No image in its folder has a {kind}, so {listing((file.base for file in files), 5)} are left out. "
+            f"No image in its folder has a {kind}, so {listing((file.base for file in files), 5)} are "
+            "left out. "
             "To learn from them, name the folder as `unlabelled` in the dataset YAML.",
         )
     for file in labels:

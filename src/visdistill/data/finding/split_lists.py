@@ -82,8 +82,9 @@ def _images_in(draft: Draft, folder: Folder, file: File) -> set[str]:
                 paths.add(folder.find(line.strip("\"',;"), file).path)
             except UserError as error:
                 faults.append(f"Line {number}: {error}")
-    if not paths and faults and file.split != "test":
-        draft.error(file.name, f"None of its lines is an image of this data set. {faults[0]}")
+    if not paths and file.split != "test":
+        cause = faults[0] if faults else "Fill it or remove it."
+        draft.error(file.name, f"It lists no image of this data set. {cause}")
     elif paths:
         for fault in faults:
             draft.warn(file.name, fault)

@@ -111,7 +111,8 @@ def _add(draft: Draft, image: File, layers: list[_Layer], *, shared: bool = Fals
     if shared and not touching:
         draft.warn(
             image.name,
-            "No polygon touches it, so it is left out. If it is all background, give it an empty GeoJSON file.",
+            "No polygon touches it, so it is left out. "
+            "If it is all background, give it an empty GeoJSON file.",
         )
         return
     polygons = [polygon for _, own in by_layer for polygon in own]

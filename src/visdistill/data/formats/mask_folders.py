@@ -52,7 +52,7 @@ def from_files(layout: str, images: list[File], masks: list[File], *, all_labell
 
 
 def _images_and_masks(files: list[File]) -> tuple[list[File], list[File]]:
-    """Goes by the user's word, by folder names, by file names, or last by PNGs beside images of their name."""
+    """Goes by the user's word, folder names, file names, or last by PNGs beside images of their name."""
     others = {(file.folder, file.stem) for file in files if file.suffix != ".png"}
     twins = {file.path for file in files if file.suffix == ".png" and (file.folder, file.stem) in others}
     tests: list[Callable[[File], bool]] = [

@@ -17,7 +17,8 @@ from visdistill.data.reading.text import is_set, label_text, number
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
-_NO_LABEL = ("", "#N/A", "N/A", "NaN", "nan", "NULL")
+# What spreadsheets and pandas write for a missing value.
+_NO_LABEL = re.compile(r"|n/a|nan|null|#(n/a|div/0!|value!|ref!|name\?)", re.IGNORECASE)
 
 
 def read(folder: Folder, task: TaskName | None) -> Draft | None:
@@ -43,6 +44,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
                 f"{table.file.name} and {tables[0].file.name} hold labels for different tasks. Give `task`."
             )
         _add(draft, folder, table)
+    _report_odd_labels(draft)
     if not folder.names_annotations:
         report_unlisted(
             draft, folder.photos if draft.task == "segmentation" else folder.images, "row in the table"
@@ -89,9 +91,20 @@ def _add(draft: Draft, folder: Folder, table: Table) -> None:
                 draft.entries.append(Entry(image.name, image.source, label, split, table.file.name))
 
 
+def _report_odd_labels(draft: Draft) -> None:
+    """A word among numbers is a slip or a remark, not a class."""
+    entries = [entry for entry in draft.entries if isinstance(entry.label, str)]
+    odd = [entry for entry in entries if not re.fullmatch(r"-?[0-9]+", str(entry.label))]
+    for entry in odd if len(odd) < len(entries) / 5 and len({e.label for e in odd}) == len(odd) else []:
+        draft.error(
+            str(entry.label_file),
+            f"{entry.name} has the label {entry.label!r}, but the others are numbers. Correct it.",
+        )
+
+
 def _label(table: Table, row: list[str]) -> str:
     if table.label is not None:
-        return "" if row[table.label] in _NO_LABEL else label_text(row[table.label])
+        return "" if _NO_LABEL.fullmatch(row[table.label]) else label_text(row[table.label])
     marked = [table.header[column] for column in table.one_hot if is_set(row[column])]
     if len(marked) > 1:
         raise UserError(

@@ -66,7 +66,7 @@ def _read_boxes(folder: Folder, documents: list[File]) -> Draft:
             size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
             entry = Entry(image.name, image.source, None, image.split or file.split, file.name, size)
             found.append((entry, [_box(element) for element in root.iter("object")]))
-    # VOC numbers pixels from 1 and includes both ends. Tools that write 0 or fractions mean plain coordinates.
+    # VOC numbers pixels from 1 and includes both ends. Tools that write 0 or fractions do not.
     from_one = all(
         value >= 1 and value.is_integer() for _, boxes in found for box in boxes for value in box.xyxy
     )

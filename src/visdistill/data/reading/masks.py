@@ -86,7 +86,8 @@ def array_codes(bands: np.ndarray) -> Codes:
     """C×H×W: one band of values or three of colour, either perhaps with transparency."""
     if len(bands) > 4 or (len(bands) > 1 and bands.dtype != np.uint8):
         raise UserError(
-            f"It has {len(bands)} bands of {bands.dtype}. A mask needs one band of class values, or 8-bit colours."
+            f"It has {len(bands)} bands of {bands.dtype}. "
+            "A mask needs one band of class values, or 8-bit colours."
         )
     if len(bands) in (2, 4):
         # Painting programs leave any colour under transparent pixels.

@@ -46,7 +46,11 @@ def open_picture(path: str) -> Image.Image:
 
 def orientation_of(picture: Image.Image) -> int:
     # Asking a PNG that has no EXIF block would decode it.
-    orientation = picture.getexif().get(ExifTags.Base.Orientation) if "exif" in picture.info else 1
+    orientation = (
+        picture.getexif().get(ExifTags.Base.Orientation)
+        if picture.format != "PNG" or "exif" in picture.info
+        else 1
+    )
     return orientation if orientation in range(1, 9) else 1
 
 

@@ -41,7 +41,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Shapes(Mask):
-    """Later shapes cover earlier ones, on a background of 0. A pixel belongs to a polygon if its centre does."""
+    """Later shapes cover earlier ones, on a background of 0. A pixel's centre decides its shape."""
 
     shapes: Sequence[Polygon | Runs]
     relative: bool = False

@@ -101,8 +101,11 @@ def is_set(flag: object) -> bool:
 
 
 def label_text(value: object) -> str:
-    """A class name or number. Spreadsheets and pandas write 3 as 3.0."""
-    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", tidy(value))
+    """A class name or number. Spreadsheets and pandas write 3 as 3.0 or 3E+00."""
+    text = tidy(value)
+    if re.fullmatch(r"-?[0-9]+([.,]0+|([.,][0-9]+)?[eE]\+0?[0-9])", text) and number(text).is_integer():
+        return str(int(number(text)))
+    return text
 
 
 def stated_size(height: object, width: object) -> Size | None:
