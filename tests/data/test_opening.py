@@ -181,3 +181,10 @@ def test_random_transforms_repeat_themselves():
 
 def test_a_bad_item_of_a_dataset_is_named():
     assert "train/2" in said(open_data(Pairs([(noise(0), 0), (noise(1), 1), (noise(2), 7)])), "error")
+
+
+def test_a_made_split_keeps_copies_on_one_side(tmp_path):
+    unsplit(tmp_path, range(25))
+    for index in range(25):
+        picture(tmp_path / f"images/{index}.png", noise(index % 5))
+    assert list(Counter(int(name) % 5 for name in held_out(clean(tmp_path))).values()) == [5]

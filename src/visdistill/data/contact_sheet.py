@@ -8,11 +8,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from visdistill.console import printable
 from visdistill.data.catalog import Catalog, Item
-from visdistill.data.drawing import draw, to_picture
+from visdistill.data.drawing import class_colours, draw, to_picture
 from visdistill.structures import Boxes, Window
 
 _CELL, _CAPTION, _MARGIN, _COLUMNS = 320, 18, 6, 4
-_LARGEST_VIEW = 2048
+_LARGEST_VIEW, _MOST_IN_LEGEND = 2048, 160
 _SHOWN = {"train": 8, "val": 4, "test": 4, "unlabelled": 4}
 
 
@@ -26,16 +26,25 @@ def contact_sheet(catalog: Catalog) -> Image.Image:
     width = _CELL + _MARGIN
     height = max((picture.height for picture in pictures), default=0) + _CAPTION + _MARGIN
     columns, rows = max(1, min(_COLUMNS, len(chosen))), math.ceil(len(chosen) / _COLUMNS)
-    sheet = Image.new("RGB", (columns * width + _MARGIN, rows * height + _MARGIN), "white")
+    legend = catalog.classes[:_MOST_IN_LEGEND] if catalog.task == "segmentation" else []
+    legend_height = math.ceil(len(legend) / (2 * columns)) * _CAPTION
+    sheet = Image.new("RGB", (columns * width + _MARGIN, rows * height + legend_height + _MARGIN), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
     for index, ((split, item), picture) in enumerate(zip(chosen, pictures, strict=True)):
         left, top = _MARGIN + index % columns * width, _MARGIN + index // columns * height
         sheet.paste(picture, (left, top + _CAPTION))
-        name = " ".join(printable(item.name).split())
-        pen.text(
-            (left, top + 2), f"{split}: {name if len(name) <= 40 else '...' + name[-37:]}", "black", font
-        )
+        pen.text((left, top + 2), f"{split}: {_ending(item.name, 40)}", "black", font)
+    for index, (name, colour) in enumerate(zip(legend, class_colours(len(catalog.classes)), strict=False)):
+        row, column = divmod(index, 2 * columns)
+        left, top = _MARGIN + column * width // 2, _MARGIN + rows * height + row * _CAPTION
+        pen.rectangle((left, top, left + 12, top + 12), colour)
+        pen.text((left + _CAPTION, top), _ending(name, 22), "black", font)
     return sheet
+
+
+def _ending(text: str, length: int) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= length else f"...{line[3 - length :]}"
 
 
 def _picture(item: Item, catalog: Catalog) -> Image.Image:

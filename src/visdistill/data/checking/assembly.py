@@ -1,7 +1,6 @@
 """Putting the findings together as a catalog."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
 
 import numpy as np
 
@@ -10,23 +9,16 @@ from visdistill.data.catalog import Catalog, Item
 from visdistill.data.checking import splitting
 from visdistill.data.checking.bands import Bands, choose_bands
 from visdistill.data.checking.labels import RESOLVERS, Resolved
+from visdistill.data.checking.oddities import CheckedImage, report_copies, report_gaps, report_turned_labels
 from visdistill.data.checking.survey import Findings, Surveyed, digest_of
 from visdistill.data.draft import UNLABELLED, Draft, Entry
 from visdistill.data.finding.class_lists import ClassList
 from visdistill.data.finding.settings import Settings
 from visdistill.data.items import CheckedItem
-from visdistill.data.reading.text import listing
 from visdistill.errors import UserError
 
 _SMALLEST_SCENE_TO_CUT = 128
 _NO_LABEL = Resolved({}, {}, "")
-
-
-@dataclass(frozen=True, slots=True)
-class _Image:
-    item: CheckedItem
-    found: Findings
-    label: Resolved
 
 
 def assemble(
@@ -39,7 +31,7 @@ def assemble(
     classes, labels = RESOLVERS[draft.task](draft, labelled, given or draft.usual_classes, settings.ignore)
     with draft.reading(source):
         limits.check_classes(len(classes.names))
-    splits: dict[str, list[_Image]] = {"train": [], "val": [], "test": []}
+    splits: dict[str, list[CheckedImage]] = {"train": [], "val": [], "test": []}
     for (entry, found), label in zip(labelled, labels, strict=True):
         if label.counts or draft.task != "classification":
             splits[entry.split or "train"].append(_image(entry, found, label, bands, settings))
@@ -57,9 +49,9 @@ def assemble(
     scenes = scenes if settings.scenes is None else settings.scenes
     made = bool(splits["train"]) and not splits["val"]
     items = _make_validation(draft, splits, settings, scenes) if made else {}
-    _report_turned_labels(draft, images, settings)
-    _report_copies(draft, splits)
-    _report_gaps(draft, splits, classes.names, source, cut=bool(items))
+    report_turned_labels(draft, images, settings)
+    report_copies(draft, splits)
+    report_gaps(draft, splits, classes.names, source, cut=bool(items))
     others = [_image(e, found, _NO_LABEL, bands, settings) for e, found in surveyed if e.split == UNLABELLED]
     counts = Counter[int]()
     for image in images:
@@ -70,8 +62,10 @@ def assemble(
         layout=draft.layout,
         classes=classes.names,
         bands=bands.names,
-        splits={name: [i.item for i in split] for name, split in splits.items() if split or name != "test"}
-        | items,
+        splits={
+            **{name: [i.item for i in split] for name, split in splits.items() if split or name != "test"},
+            **items,
+        },
         unlabelled=_not_scored(draft, others, [*splits["val"], *splits["test"], *withheld]),
         mean=mean,
         std=std,
@@ -101,17 +95,17 @@ def _is_usable(draft: Draft, entry: Entry, found: Findings, bands: Bands) -> boo
     return True
 
 
-def _image(entry: Entry, found: Findings, label: Resolved, bands: Bands, settings: Settings) -> _Image:
+def _image(entry: Entry, found: Findings, label: Resolved, bands: Bands, settings: Settings) -> CheckedImage:
     channels = bands.channels(found.header)
     fingerprint = digest_of(found.image_digest, found.pixels, channels, label.digest)
     reading = (channels, settings.nodata, found.label_orientation, label.indices)
-    return _Image(
+    return CheckedImage(
         CheckedItem(entry.name, found.header.size, fingerprint, entry, found.header, *reading), found, label
     )
 
 
 def _make_validation(
-    draft: Draft, splits: dict[str, list[_Image]], settings: Settings, scenes: bool
+    draft: Draft, splits: dict[str, list[CheckedImage]], settings: Settings, scenes: bool
 ) -> dict[str, list[Item]]:
     """Moves training images to validation. A single scene is cut instead, and its parts are returned."""
     images = splits["train"]
@@ -147,69 +141,7 @@ def _make_validation(
     return {}
 
 
-def _report_turned_labels(draft: Draft, images: list[_Image], settings: Settings) -> None:
-    rotated = [image for image in images if image.found.header.orientation > 1]
-    turned = [image for image in rotated if image.found.label_orientation > 1]
-    if rotated:
-        draft.notes.append(f"{len(rotated):,} images are turned upright, as their EXIF orientation says.")
-    for image in rotated if turned and settings.labels_on == "upright" else []:
-        if image.found.label_orientation > 1:
-            draft.warn(
-                image.item.name, "Its label has the size from before the EXIF rotation, so it is turned too."
-            )
-        elif image.found.header.orientation < 5 or len(set(image.item.size)) == 1:
-            draft.error(
-                image.item.name,
-                "Its size cannot show whether its label was made before the EXIF rotation, as that of "
-                f"{turned[0].item.name} was. If so, write `labels_on: stored` in the dataset YAML.",
-            )
-
-
-def _report_copies(draft: Draft, splits: dict[str, list[_Image]]) -> None:
-    trained = {image.found.image_digest: image.item.name for image in splits["train"]}
-    for split in ("val", "test"):
-        for image in splits[split]:
-            if twin := trained.get(image.found.image_digest):
-                draft.warn(
-                    image.item.name,
-                    f"This {split} image is the same as the training image {twin}. "
-                    "The duplicate inflates the score: remove one of them.",
-                )
-
-
-def _report_gaps(
-    draft: Draft, splits: dict[str, list[_Image]], names: list[str], source: str, cut: bool
-) -> None:
-    present = defaultdict(set)
-    for split, images in splits.items():
-        for image in images:
-            present[split].update(image.label.counts)
-    anywhere = set().union(*present.values())
-    if not anywhere:
-        draft.error(source, "No image has a usable label. Add labels, or mend the other problems.")
-        return
-    if len(names) < 2 and draft.task != "detection":
-        draft.error(
-            source, f"There is only the class {names[0]!r}, and nothing to tell it from. Add another."
-        )
-    elif len(anywhere) < 2 and draft.task != "detection":
-        draft.warn(source, f"Only the class {names[min(anywhere)]!r} occurs. Check `classes` and `ignore`.")
-    if not splits["train"]:
-        draft.warn(source, "There are no training images, so this data serves for evaluation only.")
-        return
-    if not splits["val"] and not cut:
-        draft.warn(source, "There are too few images or groups to hold any out for validation. Add more.")
-    if absent := [name for index, name in enumerate(names) if index not in present["train"]]:
-        draft.warn(
-            source, f"No training image has the class {listing(map(repr, absent))}, so it cannot be learned."
-        )
-    if splits["val"] and (unscored := [names[index] for index in sorted(present["train"] - present["val"])]):
-        draft.notes.append(
-            f"The class {listing(map(repr, unscored))} is absent from validation, and is not scored."
-        )
-
-
-def _not_scored(draft: Draft, unlabelled: list[_Image], scored: list[_Image]) -> list[Item]:
+def _not_scored(draft: Draft, unlabelled: list[CheckedImage], scored: list[CheckedImage]) -> list[Item]:
     digests = {image.found.image_digest for image in scored}
     kept: list[Item] = [image.item for image in unlabelled if image.found.image_digest not in digests]
     if copies := len(unlabelled) - len(kept):
@@ -219,7 +151,7 @@ def _not_scored(draft: Draft, unlabelled: list[_Image], scored: list[_Image]) ->
     return kept
 
 
-def _statistics(images: list[_Image], bands: int) -> tuple[list[float], list[float]]:
+def _statistics(images: list[CheckedImage], bands: int) -> tuple[list[float], list[float]]:
     totals = np.zeros((2, bands))
     for image in images:
         totals += np.array([image.found.sums, image.found.squares])[:, image.item.channels]

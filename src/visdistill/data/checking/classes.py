@@ -64,7 +64,7 @@ def match_names(
     if given is None:
         names = [*ids, *sorted((name for name in names if name not in ids), key=natural)]
     places = {name: index for index, name in enumerate(names)}
-    own_ids = defaultdict(list)
+    own_ids: dict[str, list[int]] = defaultdict(list)
     for label, name in meaning.items():
         own_ids[name] += [ids[label]] if label in ids else [int(label)] if label.isdecimal() else []
     chosen = [own_ids[name][0] for name in names if own_ids[name]]

@@ -112,7 +112,7 @@ def _drawn_meanings(
     background = listed[0] if listed else draft.codes.get(0) or "background"
     spare = max(draft.codes, default=0) + 1
     # Values that no mask holds give every listed class its place in the order.
-    meanings: Meanings = {0: background} | {spare + index: name for index, name in enumerate(named.names)}
+    meanings: Meanings = {0: background, **dict(enumerate(named.names, start=spare))}
     return meanings | {
         code: None if named.indices[name] == IGNORE else named.names[named.indices[name]]
         for code, name in drawn.items()

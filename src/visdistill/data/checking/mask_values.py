@@ -31,8 +31,9 @@ def value_meanings(
     """`ignore` is the user's choice, if any; `nodata` holds the values that the mask files tag as such."""
     totals = totals_of(masks)
     names = [name for name in given.names if name not in IGNORED_NAMES] if given else []
+    meanings: Meanings
     if given and given.keys and all(key.lstrip("-").isdecimal() for key in given.keys):
-        meanings: Meanings = {int(key): name for key, name in zip(given.keys, given.names, strict=True)}
+        meanings = {int(key): name for key, name in zip(given.keys, given.names, strict=True)}
         void = {value for value in totals if value not in meanings and (value < 0 or value in {255, *nodata})}
     elif len(names) <= 2 and _is_smoothed_binary(totals):
         draft.warn(
@@ -41,7 +42,7 @@ def value_meanings(
             "so values from 128 up are foreground. Exact masks are better.",
         )
         pair = _binary_names(names)
-        return {0: pair[0], 255: pair[1]} | {value: pair[value >= 128] for value in totals}
+        return {value: pair[value >= 128] for value in (0, 255, *totals)}
     else:
         void = _usual_void(draft, masks, set(totals), names, nodata) if ignore is None else ignore
         meanings = _name_values(draft, sorted(set(totals) - void), names)

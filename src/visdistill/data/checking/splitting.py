@@ -88,6 +88,7 @@ def _groupings(
             "as one unbroken run",
             True,
         )
+    yield [candidate.digest for candidate in candidates], "at random", True
     yield alone, "at random", False
 
 

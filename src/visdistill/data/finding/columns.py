@@ -117,9 +117,9 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
     elif keys and not known and all(columns[column] <= {"0", "1", "0.0", "1.0"} for column in others):
         table.one_hot = others
     else:
-        names = listing(repr(table.header[column]) if keys else column + 1 for column in known or others)
+        choices = listing(repr(table.header[column]) if keys else column + 1 for column in known or others)
         raise UserError(
-            f"The label could be in any of the columns {names}. Name one with `column` in a dataset.yaml."
+            f"The label could be in any of the columns {choices}. Name one with `column` in a dataset.yaml."
         )
     table.task = (
         "detection" if table.corners else "segmentation" if table.label in masks else "classification"

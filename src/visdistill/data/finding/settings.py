@@ -126,7 +126,7 @@ def read_settings(path: Path) -> Settings:
 
 
 def _known_keys(given: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for spelt, value in given.items():
         key = re.sub(r"[\s-]+", "_", spelt.strip().lower())
         key = _SYNONYMS.get(key, key)

@@ -51,7 +51,7 @@ def orientation_of(picture: Image.Image) -> int:
         if picture.format != "PNG" or "exif" in picture.info
         else 1
     )
-    return orientation if orientation in range(1, 9) else 1
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def turn_upright(array: np.ndarray, orientation: int) -> np.ndarray:

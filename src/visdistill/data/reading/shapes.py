@@ -62,7 +62,7 @@ class Shapes(Mask):
         near = np.flatnonzero((x1 >= left) & (x0 <= left + width) & (y1 >= top) & (y0 <= top + height))
         values = np.zeros((height, width), np.int32)
         grid = Affine.scale(1 / x, 1 / y) @ Affine.translation(left, top)
-        for _, group in groupby((self.shapes[index] for index in near), key=type):
+        for _, group in groupby((self.shapes[index] for index in near.tolist()), key=type):
             polygons = []
             for shape in group:
                 if isinstance(shape, Runs):
