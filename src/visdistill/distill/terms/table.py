@@ -1,0 +1,89 @@
+"""Terms by the names that recipes use."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+from visdistill.distill.settings import from_keys
+from visdistill.distill.terms.band import NIR
+from visdistill.distill.terms.base import Term
+from visdistill.distill.terms.custom import Custom
+from visdistill.distill.terms.detection import BoxKD, RoIKD
+from visdistill.distill.terms.detection_focal import FGD
+from visdistill.distill.terms.detection_head import HeadKD
+from visdistill.distill.terms.features import CSNKL, CWD, L2SSIM, MGD, PKD, Hint, MultiHint
+from visdistill.distill.terms.grouped import GroupedKD
+from visdistill.distill.terms.holistic import Holistic
+from visdistill.distill.terms.logits import DIST, DKD, KD, EdgeKD, LogitStd, MappedKD, PixelKD
+from visdistill.distill.terms.relations import AT, Gram, Orthogonality, Pairwise, SinkhornAttention, Spectral
+from visdistill.errors import UserError, suggest
+
+TERMS: dict[str, type[Term]] = {
+    "kd": KD,
+    "dkd": DKD,
+    "dist": DIST,
+    "logit_std": LogitStd,
+    "grouped_kd": GroupedKD,
+    "mapped_kd": MappedKD,
+    "pixel_kd": PixelKD,
+    "edge_kd": EdgeKD,
+    "cwd": CWD,
+    "hint": Hint,
+    "multi_hint": MultiHint,
+    "at": AT,
+    "gram": Gram,
+    "orthogonality": Orthogonality,
+    "l2_ssim": L2SSIM,
+    "pkd": PKD,
+    "mgd": MGD,
+    "pairwise": Pairwise,
+    "holistic": Holistic,
+    "csn_kl": CSNKL,
+    "sinkhorn_attention": SinkhornAttention,
+    "nir": NIR,
+    "spectral": Spectral,
+    "head_kd": HeadKD,
+    "roi_kd": RoIKD,
+    "box_kd": BoxKD,
+    "fgd": FGD,
+}
+
+
+def build_term(spec: Mapping[str, Any], trust: Sequence[str] = ()) -> Term:
+    """A term from one entry of a recipe, such as `{loss: hint, weight: 2, layers: [middle, last]}`.
+
+    `loss: py:module:function` is imported only if `trust` holds `module:function`.
+    """
+    if not isinstance(spec, Mapping) or not isinstance(spec.get("loss"), str):
+        raise UserError(f"The term {spec!r} names no loss. Write it like {{loss: kd, weight: 1}}.")
+    keys = dict(spec)
+    loss = keys.pop("loss")
+    if loss.startswith("py:"):
+        return _users_term(loss.removeprefix("py:"), keys, trust)
+    if loss not in TERMS:
+        raise UserError(f"There is no loss {loss!r}. {suggest(loss, TERMS)}")
+    return from_keys(TERMS[loss], keys, f"The loss {loss!r}")
+
+
+def _users_term(target: str, keys: dict[str, Any], trust: Sequence[str]) -> Term:
+    if target not in {name.removeprefix("py:") for name in trust}:
+        raise UserError(f"The recipe would run the code {target!r}. If you trust it, add --trust {target}")
+    module, _, name = target.partition(":")
+    try:
+        found = getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise UserError(
+            f"Cannot import the loss py:{target}: {error}. Write it as py:module:function."
+        ) from error
+    owner = f"The loss py:{target}"
+    if isinstance(found, type) and issubclass(found, Term):
+        return from_keys(found, keys, owner)
+    ours = [field.name for field in fields(Custom) if field.name not in ("function", "options")]  # type: ignore[arg-type]
+    known = [*ours, *list(signature(found).parameters)[2:]]
+    for key in keys:
+        if key not in known:
+            raise UserError(f"{owner} has no setting {key!r}. {suggest(str(key), known)}")
+    options = {key: keys.pop(key) for key in list(keys) if key not in ours}
+    return Custom(found, options=options, **keys)
