@@ -1,8 +1,8 @@
 """What `model.json` records: all that is needed to rebuild a model and feed it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from visdistill.structures import Size, TaskName
 
@@ -22,6 +22,12 @@ class ModelCard(BaseModel):
     subset: dict[str, list[int]] | None = None
     """For a model that is used for other classes than its own: each of those, as indices into `classes`."""
     bands: list[str]
+    stored_bands: dict[str, str] = {}
+    """For a band that the dataset YAML renamed, what the files call it."""
+    nodata: str | None = None
+    """The value of missing pixels, if the dataset YAML gave one. Text, as JSON has no NaN or infinity."""
+    seen: list[str] = []
+    """Fingerprints of a few training images, by which `eval` recognises the data that the model learned."""
     eight_bit: bool = True
     """Whether it learned from pixels of 0 to 255. Images of another depth would be misread."""
     mean: list[float]
@@ -31,3 +37,12 @@ class ModelCard(BaseModel):
     """Classifiers and detectors resize every image to this. For a segmenter it is the training crop."""
     max_side: int | None = None
     """A segmenter that learned from shrunk photos wants their longer side shrunk to this."""
+
+    @model_validator(mode="after")
+    def _lists_agree(self) -> Self:
+        """A short list would be broadcast or cut off without a word."""
+        if not len(self.bands) == len(self.mean) == len(self.std):
+            raise ValueError("bands, mean and std must have one entry a band")
+        if len(self.classes) != len(self.class_ids):
+            raise ValueError("classes and class_ids must have one entry a class")
+        return self

@@ -38,7 +38,7 @@ def read_checkpoint(path: Path) -> State:
                 content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
-            f"{path} is no plain checkpoint: it is damaged, or holds Python objects, and loading those could run "
+            f"{path} is no plain checkpoint: it is damaged, or holds Python objects whose loading could run "
             "code. If you trust it, load it yourself and write `torch.save(model.state_dict(), FILE)`."
         ) from error
     except (SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
@@ -119,4 +119,8 @@ def copy_in_order(source: nn.Module, target: nn.Module) -> bool:
         return False
     for value, place in zip(theirs, ours, strict=False):
         place.copy_(value)
+    # torchvision's MobileNets have a larger epsilon than timm's, for which the scales can make up.
+    norms = ([layer for layer in net.modules() if isinstance(layer, _BatchNorm)] for net in (source, target))
+    for original, norm in zip(*norms, strict=False):
+        norm.weight.data *= ((norm.running_var + norm.eps) / (norm.running_var + original.eps)).sqrt()
     return True

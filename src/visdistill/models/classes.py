@@ -62,7 +62,8 @@ def _pairs(wanted: list[str], offered: list[str], free: list[int], taken: set[in
         for position in free:
             name = wanted[position]
             found = set().union(*(holders[key] for key in keys(name)))
-            if position not in pairs and len(found) == 1 and not _whole_name(name) & ambiguous:
+            sure = keys is _exact or not _whole_name(name) & ambiguous
+            if position not in pairs and len(found) == 1 and sure:
                 claims[found.pop()].append(position)
         used = taken | set(pairs.values())
         pairs |= {

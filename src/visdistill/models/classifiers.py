@@ -10,6 +10,7 @@ from visdistill.models.bands import spread_first_convolution, with_normalisation
 from visdistill.models.classes import imagenet_classes
 from visdistill.models.encoders import Encoder, create_encoder, is_timm, only_size, statistics
 from visdistill.models.model import Model
+from visdistill.models.outputs import class_layers
 from visdistill.models.request import Request, downloading
 
 
@@ -47,12 +48,16 @@ def _create_timm(name: str, request: Request) -> Model:
     own = _own_classes(name) if request.keep_head else None
     settings, size = {}, card.input_size
     if native_size := only_size(name):
-        # Position embeddings are resampled for fine-tuning. Weights that are used as they are keep their size.
+        # Position embeddings are resampled for fine-tuning. Weights used as they are keep their size.
         if not card.options and (own or request.checkpoint):
             size = native_size
         settings = {"img_size": size} if size != native_size else {}
     with downloading(name, request.pretrained):
         net = timm.create_model(name, request.pretrained, num_classes=len(own or card.classes), **settings)
+    if own is None:
+        # timm scales a new head by its class count, so with few classes its first errors wreck the encoder.
+        for layer in class_layers(net, len(card.classes)).values():
+            nn.init.normal_(layer.weight, std=0.01)
     spread_first_convolution(net, card.bands)
     options = {"fixed_size": True} if native_size else {}
     card = request.describe(name, options, input_size=size, **({"classes": own} if own else {}))

@@ -83,8 +83,8 @@ def wrap(net: nn.Module, architecture: str, request: Request) -> Model:
         )
     elif logits.shape[1] != classes:
         raise UserError(
-            f"{architecture} gives {logits.shape[1]} classes, but the data has {classes}. Build it with that many "
-            "outputs; a `py:` function is told the number if it takes `num_classes`."
+            f"{architecture} gives {logits.shape[1]} classes, but the data has {classes}. Build it with "
+            "that many outputs; a `py:` function is told the number if it takes `num_classes`."
         )
     return model.train()
 
@@ -122,6 +122,6 @@ def _settle_options(model: Model) -> Tensor:
                 failure = error
     height, width = card.input_size
     raise UserError(
-        f"{card.architecture} fails on images of {len(card.bands)} bands: {failure}\nA classifier must take the "
-        f"size {height}x{width} (see --size), and a segmenter any multiple of 128."
+        f"{card.architecture} fails on images of {len(card.bands)} bands: {failure}\nA classifier must take "
+        f"the size {height}x{width} (see --size), and a segmenter any multiple of 128."
     ) from failure

@@ -136,9 +136,9 @@ def smp_weights(name: str, pretrained: bool) -> str | None:
     from segmentation_models_pytorch.encoders import encoders
 
     if name not in encoders:
-        known = [*TINY_ENCODERS, *timm.list_models(), *encoders]
+        known = dict.fromkeys([*TINY_ENCODERS, *timm.list_models(), *encoders])
         raise UserError(
-            f"{name!r} is neither a model folder nor a timm or smp encoder. {suggest(name, dict.fromkeys(known))}"
+            f"{name!r} is neither a model folder nor a timm or smp encoder. {suggest(name, known)}"
         )
     return next(iter(encoders[name]["pretrained_settings"])) if pretrained else None
 

@@ -34,7 +34,7 @@ def save_model(model: Model, folder: str | Path) -> None:
 def load_model(folder: str | Path, trust: Sequence[str] = (), module: nn.Module | None = None) -> Model:
     """The saved model, in eval mode on the CPU. Nothing is downloaded.
 
-    A user's own network is built by a function named in `trust` as `module:function`, or copied from `module`.
+    A user's own network is built by a `module:function` named in `trust`, or copied from `module`.
     """
     folder = Path(folder)
     card = read_card(folder)

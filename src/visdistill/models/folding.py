@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from visdistill.models.model import Model
 
-# By the class that defines `forward`: a subclass with its own may compute anything, as standardised weights do.
+# By the class that defines `forward`: a subclass with its own may compute anything.
 _CONVOLUTIONS = {"Conv2d.forward", "Conv2dSame.forward"}
 _NORMS = {
     "_BatchNorm.forward",

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -67,14 +68,15 @@ class Source:
             )
         missing = set(found["missing_keys"])
         body = "" if net.base_model is net else f"{net.base_model_prefix}."
-        # A backbone adds norms of its own to its outputs, and a pooler is of no use to us.
-        if lacking := sorted(k for k in missing if k.startswith(body) and not ("norm" in k or "pooler" in k)):
+        # The layers that these classes add to a classifier's body.
+        new = "norm" if auto_class == "AutoBackbone" else "pooler"
+        if lacking := sorted(k for k in missing if k.startswith(body) and new not in k):
             raise UserError(f"{self.spec} has no weights for {', '.join(lacking[:5])}. Choose another model.")
         return net.train(), not missing
 
     @contextmanager
     def _quiet(self) -> Iterator[None]:
-        """transformers prints a table of the head's keys whenever a head is new or dropped, as it is meant to be."""
+        """transformers prints a table of keys whenever a head is new or dropped, which here is intended."""
         logging = self.library.logging
         level = logging.get_verbosity()
         logging.set_verbosity_error()
@@ -136,7 +138,11 @@ def _with_head(source: Source, auto_class: str, request: Request) -> tuple[Any, 
         net, has_head = source.build(auto_class, pretrained=True)
         own = [net.config.id2label[index] for index in range(net.config.num_labels)]
         if has_head and request.keep_head:
-            return net, {"classes": own}
+            # ImageNet has two classes called "crane", and class names must differ.
+            counts = Counter(own)
+            return net, {
+                "classes": [f"{name}, #{i}" if counts[name] > 1 else name for i, name in enumerate(own)]
+            }
         replace_class_layers(net, len(own), len(classes))
         return net, {}
     source.config.id2label = dict(enumerate(classes))

@@ -59,8 +59,8 @@ class Model(Wrapper):
         """Raw pixels B×C×H×W to what `net` takes."""
         if images.ndim != 4 or images.shape[1] != len(self.incoming_bands):
             raise UserError(
-                f"The model takes B×C×H×W images with the bands {', '.join(self.incoming_bands)}, but got the "
-                f"shape {tuple(images.shape)}. Put channels first, or name their bands with `read_from`."
+                f"The model takes B×C×H×W images with the bands {', '.join(self.incoming_bands)}, but got "
+                f"the shape {tuple(images.shape)}. Put channels first, or name their bands with `read_from`."
             )
         if self.picked is not None:
             images = images.index_select(1, self.picked)
@@ -87,7 +87,7 @@ class Model(Wrapper):
         return torch.autocast(self.mean.device.type, self.autocast_dtype)
 
     def signals(self, images: Tensor) -> Signals:
-        """Raw pixels B×C×H×W to float32 `logits`, B×K or B×K×h×w at the head's own stride, and maybe `aux`."""
+        """Raw pixels B×C×H×W to float32 `logits`, B×K or B×K×h×w at the head's stride, and maybe `aux`."""
         prepared = self.prepare(images)
         alone = self.net.training and len(images) == 1
         with self.autocast(), tolerating_single_values(self.net) if alone else nullcontext():

@@ -11,7 +11,7 @@ from visdistill.structures import Signals
 
 def run_to_logits(net: nn.Module, images: Tensor) -> Signals:
     """Normalised B×C×H×W images to `logits`, and `aux` if the network gives it."""
-    # By name, so that no library is imported for another's sake. A subclass with its own `forward` is called whole.
+    # By the class that defines `forward`: a subclass with its own may do more, and is called whole.
     forward = type(net).forward
     library = forward.__module__.partition(".")[0]
     return _named(_SHORTCUTS.get((library, forward.__qualname__), _whole)(net, images))

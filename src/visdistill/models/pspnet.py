@@ -56,7 +56,7 @@ class PSPNet(nn.Module):
 
 
 def pool(features: Tensor, bins: int) -> Tensor:
-    """Adaptive average pooling. ONNX has no such operator, so an exported graph multiplies by its matrices."""
+    """Adaptive average pooling. ONNX has no such operator, so an exported graph uses matrix products."""
     if not torch.compiler.is_exporting():
         return F.adaptive_avg_pool2d(features, bins)
 

@@ -36,7 +36,7 @@ def downloading(name: str, needed: bool = True, hint: str = "") -> Iterator[None
             raise
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"Could not get the pretrained model {name!r}: {cause}\nCheck the name and the network, or give "
-            "--weights (--teacher-weights, --student-weights) a checkpoint file, or `none` for random weights."
-            + hint
+            f"Could not get the pretrained model {name!r}: {cause}\nCheck the name and the network, or "
+            "give --weights (--teacher-weights, --student-weights) a checkpoint file, or `none` for random "
+            "weights." + hint
         ) from error

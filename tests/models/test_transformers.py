@@ -1,0 +1,57 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.models.cards import draft, pixels
+from visdistill.errors import UserError
+from visdistill.models.factory import create_model
+from visdistill.models.folder import load_model, save_model
+
+
+def test_a_kept_head_brings_its_classes_size_and_statistics(hub, tmp_path):
+    home = shutil.copytree(hub["vit"].removeprefix("hf:"), tmp_path / "home")
+    model = create_model(f"hf:{home}", draft("classification"), keep_head=True).eval()
+    assert model.trained
+    assert (model.card.classes, model.card.input_size) == (["cat", "dog", "bird", "fish"], (32, 32))
+    assert (model.card.mean, model.card.std) == ([127.5] * 3, [63.75] * 3)
+    save_model(model, tmp_path / "saved")
+    shutil.rmtree(home)
+    assert torch.equal(load_model(tmp_path / "saved")(pixels()), model(pixels()))
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [("classification", "resnet"), ("classification", "dinov2"), ("segmentation", "segformer")],
+)
+def test_a_new_head_sits_on_the_pretrained_body(task, name, hub, tmp_path):
+    one, other = (create_model(hub[name], draft(task), keep_head=name == "dinov2").eval() for _ in range(2))
+    assert (one.trained, one.card.classes) == (False, draft().classes)
+    assert one.encoder_parameters()
+    assert all(map(torch.equal, one.encoder_parameters(), other.encoder_parameters()))
+    save_model(one, tmp_path)
+    assert torch.equal(load_model(tmp_path)(pixels()), one(pixels()))
+    assert one(pixels()).shape[1] == 3
+
+
+@pytest.mark.parametrize("lost", ["cls_token", "layernorm.weight"])
+def test_missing_weights_are_named(lost, hub, tmp_path):
+    home = shutil.copytree(hub["dinov2"].removeprefix("hf:"), tmp_path / "home")
+    state = load_file(home / "model.safetensors")
+    save_file(
+        {key: state[key].clone() for key in state if not key.endswith(lost)}, home / "model.safetensors"
+    )
+    with pytest.raises(UserError, match=lost):
+        create_model(f"hf:{home}", draft())
+
+
+def test_a_saved_configuration_cannot_name_code(hub, tmp_path):
+    save_model(create_model(hub["vit"], draft("classification")), tmp_path)
+    card = json.loads((tmp_path / "model.json").read_text())
+    card["options"]["hf_config"] |= {"attn_implementation": "some/kernel", "auto_map": {"AutoModel": "a.B"}}
+    (tmp_path / "model.json").write_text(json.dumps(card))
+    config = load_model(tmp_path).net.config
+    assert config._attn_implementation in ("sdpa", "eager")
+    assert not getattr(config, "auto_map", None)
