@@ -113,7 +113,7 @@ class Model(Wrapper):
 
             if mode := {3: "RGB", 1: "F"}.get(len(self.incoming_bands)):
                 images = images.convert(mode)
-            images = pil_to_tensor(images)
+            return self.as_batch(pil_to_tensor(images))
         return (images[None] if images.ndim == 3 else images).to(self.mean.device)
 
     def encoder(self) -> nn.Module | None:

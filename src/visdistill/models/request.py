@@ -1,5 +1,6 @@
 """What every builder of a model is given."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,6 +30,10 @@ class Request:
 @contextmanager
 def downloading(name: str, needed: bool = True, hint: str = "") -> Iterator[None]:
     """Around a library call that fetches pretrained weights. Each library fails in its own way."""
+    # timm warns of the classifier's keys whenever an encoder leaves them out.
+    chatter = logging.getLogger("timm.models._builder")
+    level = chatter.level
+    chatter.setLevel(logging.ERROR)
     try:
         yield
     except Exception as error:
@@ -40,3 +45,5 @@ def downloading(name: str, needed: bool = True, hint: str = "") -> Iterator[None
             "give --weights (--teacher-weights, --student-weights) a checkpoint file, or `none` for random "
             "weights." + hint
         ) from error
+    finally:
+        chatter.setLevel(level)

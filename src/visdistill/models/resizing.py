@@ -1,6 +1,7 @@
 """Size arithmetic that `torch.export` can follow with dynamic heights and widths."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,4 +20,4 @@ def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
 
 def nearest_multiple(size: Sequence[int], step: int) -> Size:
     rows, columns = (torch.sym_max((side + step // 2) // step, 1) for side in size)
-    return rows * step, columns * step
+    return cast(Size, (rows * step, columns * step))  # symbolic while exporting
