@@ -246,3 +246,18 @@ def test_a_custom_module_trains_with_the_student():
     assert loss.scale != 1
     with pytest.raises(UserError, match="Return one number"):
         value(Custom(torch.sub))
+
+
+def test_a_subclass_of_term_declares_its_settings_and_needs():
+    class LogitGap(distill.Term):
+        name: str = "logit_gap"
+        power: float = 2.0
+
+        def bind(self, setup):
+            self.need(setup.teacher, "logits")
+
+        def forward(self, context):
+            return (context.student["logits"] - context.teacher["logits"]).abs().pow(self.power).mean()
+
+    found, student, teacher = value(LogitGap(power="3"))
+    torch.testing.assert_close(found, (student - teacher).abs().pow(3).mean())

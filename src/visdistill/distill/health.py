@@ -1,6 +1,6 @@
 """Checks that a distillation is doing what it seems to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -42,7 +42,7 @@ def check(distiller: Distiller, images: Tensor, labels: Targets | None = None, *
     return findings
 
 
-def _reaches(value: Tensor, weights: list[Tensor]) -> bool:
+def _reaches(value: Tensor, weights: Sequence[Tensor]) -> bool:
     if not (value.requires_grad and weights):
         return False
     gradients = torch.autograd.grad(value, weights, retain_graph=True, allow_unused=True)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from visdistill.distill.layers.layer import Layer, shrunk
@@ -42,6 +43,15 @@ def decoder_at_four_scales(trace: Trace) -> list[Layer]:
         )
         for pool in (2, 4, 8)
     ]
+
+
+def _stage(index: int, trace: Trace) -> Found:
+    stages = find_stages(trace)
+    if index < 2 and stages[index] == stages[index + 1]:
+        return Found(
+            [stages[index]], f"the {trace.side} has under three stages, so {stages[index].name} serves twice"
+        )
+    return Found([stages[index]])
 
 
 def _head(trace: Trace) -> Found:
@@ -85,12 +95,12 @@ def _pyramid(trace: Trace) -> Found:
 
 
 ROLES: dict[str, Callable[[Trace], Found]] = {
-    "shallow": lambda trace: Found(find_stages(trace)[:1]),
-    "middle": lambda trace: Found(find_stages(trace)[1:2]),
-    "last": lambda trace: Found(find_stages(trace)[2:]),
+    "shallow": partial(_stage, 0),
+    "middle": partial(_stage, 1),
+    "last": partial(_stage, 2),
     "aspp": _aspp,
     # Attention terms take the queries and keys of the block that ends here.
-    "attention": lambda trace: Found(find_stages(trace)[2:]),
+    "attention": partial(_stage, 2),
     "decoder": _decoder,
     "head": _head,
     "pyramid": _pyramid,

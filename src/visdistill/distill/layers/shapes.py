@@ -9,6 +9,8 @@ from visdistill.structures import Size
 
 _MOST_EXTRA_TOKENS = 16
 _POWERS_OF_TWO = [2**exponent for exponent in range(10)]
+_MERGES = (1, 2, 4, 8)
+"""By how much a grid may have shrunk since a convolution gave it: Swin merges patches without one."""
 
 
 def stride_of(grid: Size, image: Size) -> int:
@@ -24,7 +26,7 @@ def laid_out(layer: Layer, image: Size, grids: list[tuple[str, Size]], module: n
     `grids` are the outputs of the convolutions that have run so far.
     """
     if len(layer.shape) == 3:
-        if _channels_are_last(layer.shape, image, module):
+        if _channels_are_last(layer.shape, image, {size for _, size in grids}, module):
             height, width, channels = layer.shape
             layer = replace(layer, shape=(channels, height, width), layout="channels_last")
     elif len(layer.shape) == 2:
@@ -34,13 +36,18 @@ def laid_out(layer: Layer, image: Size, grids: list[tuple[str, Size]], module: n
     return layer
 
 
-def _channels_are_last(shape: tuple[int, ...], image: Size, module: nn.Module | None) -> bool:
+def _channels_are_last(
+    shape: tuple[int, ...], image: Size, grids: set[Size], module: nn.Module | None
+) -> bool:
     def misfit(height: int, width: int) -> float:
         """By how many cells a grid misses the image's proportions."""
         return abs(height * image[1] - width * image[0]) / max(image)
 
     if isinstance(module, nn.Conv2d):
         return False
+    known = {shrunk(size, factor) for size in grids for factor in _MERGES}
+    if (shape[1:] in known) != (shape[:2] in known):
+        return shape[:2] in known and misfit(shape[1], shape[2]) > misfit(shape[0], shape[1])
     first, last = misfit(shape[1], shape[2]), misfit(shape[0], shape[1])
     if first > 1 or last > 1:
         return last <= 1
@@ -51,7 +58,7 @@ def _channels_are_last(shape: tuple[int, ...], image: Size, module: nn.Module | 
 
 def _tokens_on_grid(layer: Layer, grids: list[tuple[str, Size]]) -> Layer:
     tokens, channels = layer.shape
-    for factor in _POWERS_OF_TWO[:4]:  # Swin merges patches without a convolution.
+    for factor in _MERGES:
         for path, size in reversed(grids):
             height, width = shrunk(size, factor)
             extra = tokens - height * width

@@ -84,7 +84,9 @@ def _units(trace: Trace, split_stacks: bool) -> list[_Unit]:
         level = layer.stride * max(dilation, call.dilation)
         spans_stages = not 1 <= level / (stride * dilation) <= 2.5 or _comes_back_up(call, layer.stride)
         if call.children and (
-            spans_stages or classifier in call.walk() or (split_stacks and _has_stack(call))
+            spans_stages
+            or any(part is classifier for part in call.walk())
+            or (split_stacks and _has_stack(call))
         ):
             pending += call.children[::-1]
             continue

@@ -18,7 +18,7 @@ def list_layers(model: nn.Module, example: Tensor) -> list[Layer]:
 
 
 def propose_pairs(student: nn.Module, teacher: nn.Module, example: Tensor) -> dict[str, Pairs]:
-    """What each role stands for. A role that cannot be filled has no pairs, and the reason as its fallback."""
+    """Each role's pairs. A role that cannot be filled has none, and the reason as its fallback."""
     traces = Trace(student, example, "student"), Trace(teacher, example, "teacher")
     proposed = {}
     for role in ROLES:

@@ -1,6 +1,6 @@
 """Terms that compare feature maps place by place."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class Hint(FeatureTerm):
     name: str = "hint"
     normalize: Literal["none", "per_channel", "per_pixel"] = "none"
 
-    default_layers = ("middle",)
+    default_layers: ClassVar[tuple[str, ...]] = ("middle",)
     adapts = "always"
     needs_maps = False
 

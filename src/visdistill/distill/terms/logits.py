@@ -65,7 +65,7 @@ class LabelledTerm(LogitTerm):
 
 
 class KD(LogitTerm):
-    """Hinton's softened KL. An unlabelled row counts only if the teacher's top probability reaches `threshold`."""
+    """Softened KL. An unlabelled row counts only if the teacher's top probability reaches `threshold`."""
 
     name: str = "kd"
     threshold: Fraction = 0.0
@@ -163,7 +163,7 @@ class DIST(LogitTerm):
 
 
 class EdgeKD(LogitTerm):
-    """`PixelKD` within `radius` pixels of a boundary: the labels', or the teacher's in an unlabelled image."""
+    """`PixelKD` within `radius` pixels of a boundary: the labels', or else the teacher's own."""
 
     name: str = "edge_kd"
     temperature: Temperature = 2.0

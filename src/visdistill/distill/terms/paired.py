@@ -15,6 +15,7 @@ from visdistill.distill.terms.base import ClassMap, Context, Setup, Term
 from visdistill.errors import UserError
 
 Names: TypeAlias = str | list[str] | None
+Adapts: TypeAlias = Literal["always", "widths", "never"]
 
 
 class PairedTerm(Term):
@@ -30,7 +31,7 @@ class PairedTerm(Term):
     weights: list[NonNegative] | None = None
 
     default_layers: ClassVar[tuple[str, ...]] = ("last",)
-    adapts: ClassVar[Literal["always", "widths", "never"]] = "widths"
+    adapts: ClassVar[Adapts] = "widths"
     """When features pass through an adapter. Logits never do."""
     needs_maps: ClassVar[bool] = True
     fewest_classes: ClassVar[int] = 1

@@ -1,7 +1,7 @@
 """Terms on what is alike within each network: where it looks, which channels and places go together."""
 
 from math import prod
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from visdistill.distill.schedules import Weight
 from visdistill.distill.settings import Count, Positive
 from visdistill.distill.terms.base import Context, Setup
 from visdistill.distill.terms.masking import blanked
-from visdistill.distill.terms.paired import FeatureTerm
+from visdistill.distill.terms.paired import Adapts, FeatureTerm
 
 
 class _RelationTerm(FeatureTerm):
     """Needs no adapter, and takes no mask."""
 
-    adapts = "never"
+    adapts: ClassVar[Adapts] = "never"
 
     def tensors(self, index: int, context: Context) -> tuple[Tensor, Tensor]:
         student, teacher = super().tensors(index, context)
@@ -85,7 +85,7 @@ class Spectral(_RelationTerm):
 
 
 class SinkhornAttention(_RelationTerm):
-    """Balanced attention between queries and keys, pooled until an image has `max_scores` scores at most."""
+    """Balanced attention between queries and keys, pooled down to `max_scores` scores an image."""
 
     name: str = "sinkhorn_attention"
     iterations: Count = 5
@@ -101,7 +101,7 @@ class SinkhornAttention(_RelationTerm):
 
     @property
     def key_count(self) -> int:
-        """How many keys the first pair of layers has in common on the example, before `max_scores` applies."""
+        """How many keys the first pair has in common on the example, before `max_scores` applies."""
         student, teacher = self.pairs[1]
         return prod(map(min, student.shape[1:], teacher.shape[1:]))
 

@@ -1,9 +1,11 @@
 """Terms by the names that recipes use."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 from visdistill.distill.settings import from_keys
@@ -70,17 +72,19 @@ def build_term(spec: Mapping[str, Any], trust: Sequence[str] = ()) -> Term:
 def _users_term(target: str, keys: dict[str, Any], trust: Sequence[str]) -> Term:
     if target not in {name.removeprefix("py:") for name in trust}:
         raise UserError(f"The recipe would run the code {target!r}. If you trust it, add --trust {target}")
-    module, _, name = target.partition(":")
+    module, _, name = target.rpartition(":")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # Last, so that a file here cannot stand in for an installed package.
     try:
         found = getattr(import_module(module), name)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"Cannot import the loss py:{target}: {error}. Write it as py:module:function."
         ) from error
     owner = f"The loss py:{target}"
     if isinstance(found, type) and issubclass(found, Term):
         return from_keys(found, keys, owner)
-    ours = [field.name for field in fields(Custom) if field.name not in ("function", "options")]  # type: ignore[arg-type]
+    ours = [field.name for field in fields(Custom) if field.name not in ("function", "options")]
     known = [*ours, *list(signature(found).parameters)[2:]]
     for key in keys:
         if key not in known:
