@@ -6,7 +6,6 @@ and fails if a loss is over its memory limit.
 
 import json
 import os
-import platform
 import statistics
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from machine import hardware
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
@@ -141,13 +141,6 @@ def forward_and_backward(call: Loss, student: Tensor, teacher: Tensor) -> None:
     call(student.detach().requires_grad_(), teacher).backward()
     if student.is_cuda:
         torch.cuda.synchronize()
-
-
-def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    name = torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else None
-    return f"{name or platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
 
 
 def report(device: str) -> bool:

@@ -121,3 +121,13 @@ def test_the_command_line_prints_json_alone_and_errors_without_a_traceback(stree
 def test_help_does_not_import_torch():
     code = "import sys; from visdistill.cli import main; main(['run', '--help']); assert 'torch' not in sys.modules"
     assert "--label-fraction" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_an_unsplit_folder_is_scored_whole_unless_the_model_learned_from_it(streets, tmp_path):
+    for split in ("train", "val"):
+        for part in ("images", "masks"):
+            shutil.copytree(streets.data / part / split, tmp_path / split / "flat" / part)
+        shutil.copy(streets.data / "classes.txt", tmp_path / split / "flat")
+    new = visdistill.eval(streets.teacher, tmp_path / "val/flat")
+    assert new.score == pytest.approx(streets.results.models["baseline"].score)
+    assert visdistill.eval(streets.teacher, tmp_path / "train/flat").details["split"] == "val"

@@ -38,7 +38,7 @@ def root(tmp_path_factory):
         mask = write_scene(root / f"data/images/{split}/{seed}.tif", (64, 64), seed)
         (root / f"data/masks/{split}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(mask.astype(np.uint8)).save(root / f"data/masks/{split}/{seed}.png")
-    rates = {"learning_rate": 1e-2, "encoder_learning_rate": 1e-2}
+    rates = {"learning_rate": 1e-2}
     visdistill.train(root / "data", root / "teacher", model="tiny", **QUICK | rates | {"epochs": 40})
     return root
 
@@ -72,5 +72,15 @@ def test_flips_scales_and_windows_stay_aligned(root):
 
 def test_another_depth_is_refused(root, tmp_path):
     Image.new("RGB", (40, 40)).save(tmp_path / "photo.png")
-    with pytest.raises(UserError, match="8-bit pixels"):
+    with pytest.raises(UserError, match="It is 8-bit"):
         visdistill.predict(root / "teacher", tmp_path / "photo.png", tmp_path / "out")
+
+
+def test_bands_that_a_dataset_yaml_renamed_are_renamed_for_prediction_too(root, tmp_path):
+    (tmp_path / "data.yaml").write_text(f"path: {root / 'data'}\nband_names: [nir, red, green, blue]")
+    options = QUICK | {"epochs": 20, "learning_rate": 1e-2}
+    visdistill.train(tmp_path / "data.yaml", tmp_path / "model", model="tiny", bands="blue", **options)
+    mask = write_scene(tmp_path / "in/scene.tif", (64, 64), seed=20)
+    visdistill.predict(tmp_path / "model", tmp_path / "in", tmp_path / "out")
+    with rasterio.open(tmp_path / "out/scene.tif") as predicted:
+        assert (predicted.read(1)[5:] == mask[5:]).mean() > 0.85

@@ -226,7 +226,7 @@ def test_find_images_is_lazy(tmp_path):
     assert (grey.name, grey.profile, grey.read().image.shape) == (
         "deep/er/grey.jpg",
         None,
-        (3, HEIGHT, WIDTH),
+        (1, HEIGHT, WIDTH),
     )
     assert scene.profile == {"crs": rasterio.CRS.from_epsg(32617), "transform": GRID}
     with pytest.raises(UserError, match=r"broken\.png"):

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from visdistill.commands.steps.building import feed, predictor_for
+from visdistill.commands.steps.building import images_for, predictor_for
 from visdistill.commands.steps.pictures import ROLES, compare
 from visdistill.console import say, track
 from visdistill.data.drawing import save_gif, side_by_side
-from visdistill.data.images import find_images
 from visdistill.errors import UserError
 from visdistill.models.folder import load_model
 from visdistill.tasks import TASKS
@@ -31,13 +30,11 @@ def animate(
         role: place(load_model(Path(run) / role, trust), choose_device(device)).eval() for role in ROLES
     }
     predictors = {role: predictor_for(model) for role, model in models.items()}
-    items = spread(find_images(Path(frames)), max_frames)
+    items = spread(images_for(models.values(), Path(frames)), max_frames)
     if not items:
-        raise UserError(f"{frames} holds no images, or --max-frames is below 1.")
+        raise UserError(f"--max-frames is {max_frames}. Give 1 or more.")
     pictures = []
     for item in track(items, "Animating", len(items)):
-        for model in models.values():
-            feed(model, item.bands, item.eight_bit, item.path)
         pictures.append(
             side_by_side(
                 compare(TASKS[models["student"].card.task], predictors, item, item.bands, _PANEL_SIDE)

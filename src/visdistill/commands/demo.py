@@ -16,7 +16,6 @@ _SHARED = {
     "teacher": "tiny_wide",
     "student": "tiny",
     "learning_rate": 8e-3,
-    "encoder_learning_rate": 8e-3,
     "label_fraction": 0.02,
 }
 _DEMOS: dict[TaskName, dict[str, Any]] = {

@@ -7,6 +7,8 @@ from typing import Any
 from visdistill.commands.steps.building import ModelSpec, predictor_for
 from visdistill.commands.steps.loading import averaging, inference_settings, open_with_data
 from visdistill.commands.steps.opening import Data
+from visdistill.console import say
+from visdistill.data.catalog import Catalog, Item
 from visdistill.errors import UserError, suggest
 from visdistill.structures import Scores
 from visdistill.tasks import TASKS
@@ -22,9 +24,20 @@ def eval(
     """
     settings = inference_settings(options)
     opened, catalog = open_with_data(model, data, settings, trust)
-    split = split or scored_split(catalog)
-    if not catalog.splits.get(split):
-        raise UserError(f"The data has no labelled split {split!r}. {suggest(split, catalog.splits)}")
+    splits = catalog.splits | {"all": [item for items in catalog.splits.values() for item in items]}
+    split = split or _default_split(catalog, splits["all"], opened.card.seen)
+    if not splits.get(split):
+        raise UserError(f"The data has no labelled split {split!r}. {suggest(split, splits)}")
     predictor = predictor_for(opened, catalog, **averaging(settings, opened))
-    scores = evaluate(TASKS[catalog.task], predictor, catalog.splits[split])
+    scores = evaluate(TASKS[catalog.task], predictor, splits[split])
     return replace(scores, details={"split": split, **scores.details})
+
+
+def _default_split(data: Catalog, items: list[Item], seen: list[str]) -> str:
+    """A folder with no splits is scored whole, unless it is the one that the model learned from."""
+    split = scored_split(data)
+    unsplit = split == "val" and (data.made_validation or not data.splits["val"])
+    if unsplit and set(seen).isdisjoint(item.fingerprint for item in items):
+        say(f"The model did not learn from this data, so all {len(items):,} labelled images are scored.")
+        return "all"
+    return split

@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image
 
-from visdistill.commands.steps.building import ModelSpec, feed, predictor_for
+from visdistill.commands.steps.building import ModelSpec, images_for, predictor_for
 from visdistill.commands.steps.loading import averaging, inference_settings, open_without_data
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
-from visdistill.data.images import ImageItem, find_images
+from visdistill.data.images import ImageItem
 from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.tasks import TASKS
@@ -48,21 +48,13 @@ def predict(
             f"--out {out} is the input's own folder, where predictions could replace images. Choose another."
         )
     # An earlier call's output may lie inside the input folder.
-    items = [item for item in find_images(source) if source.is_file() or not _inside(item.path, out, folder)]
+    items = [item for item in images_for([opened], source) if source.is_file() or not _inside(item.path, out, folder)]
     if not items:
         raise UserError(f"{source} holds no images.")
     _require_separate_outputs(items, out, task)
     predictor = predictor_for(opened, **averaging(settings, opened))
-    kinds: dict[tuple[tuple[str, ...], bool], list[ImageItem]] = {}
-    for item in items:
-        kinds.setdefault((tuple(item.bands), item.eight_bit), []).append(item)
-
-    def pieces() -> Iterator[Piece]:
-        for (bands, eight_bit), group in kinds.items():
-            feed(opened, list(bands), eight_bit, group[0].path)
-            yield from predictions(task, predictor, group, "Predicting")
-
-    found = _with_overlays(pieces(), task, predictor.classes, out / "overlays") if overlays else pieces()
+    pieces = predictions(task, predictor, items, "Predicting")
+    found = _with_overlays(pieces, task, predictor.classes, out / "overlays") if overlays else pieces
     task.write(found, predictor, out, label_ids)
     say(f"Wrote the predictions for {len(items):,} images to {out}.")
     return out

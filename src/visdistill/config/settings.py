@@ -47,6 +47,8 @@ class Training(Common):
     """Peak rate of the new layers. By task."""
     encoder_learning_rate: NonNegativeFloat = 1e-3
     """Peak rate of the pretrained encoder. By task."""
+    transformer_learning_rate: NonNegativeFloat = 5e-5
+    """The same for a pretrained ViT, MiT or ConvNeXt, which a CNN's rate would wreck. Default: 5e-5."""
     weight_decay: NonNegativeFloat = 0.01
     """Default: 0.01."""
     clip: PositiveFloat = 1

@@ -54,6 +54,10 @@ class Catalog:
     classes: list[str]
     bands: list[str]
     """Lower-case names in channel order: `red`, `green`, `blue`, `nir`, `grey`, or the files' own."""
+    stored_bands: list[str]
+    """What the files call the same bands, before a dataset YAML renames them."""
+    nodata: float | None
+    """The value of missing pixels, if a dataset YAML gives one."""
     splits: dict[str, list[Item]]
     """Labelled images under `train` and `val`, either of which may be empty, and any `test`."""
     unlabelled: list[Item]

@@ -1,7 +1,6 @@
 """Images without labels, for prediction."""
 
 import hashlib
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,38 +8,21 @@ from typing import Any
 from rasterio.crs import CRS
 
 from visdistill.data.catalog import Item, Sample
-from visdistill.data.checking.bands import channels_for
+from visdistill.data.checking.bands import Bands
 from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File, absolute, walk
 from visdistill.data.items import unlabelled_sample
-from visdistill.data.reading.header import GREY, RGB, FileError, Header, blaming
+from visdistill.data.reading.header import Header, blaming
 from visdistill.errors import UserError
 from visdistill.structures import Size, Window
-
-
-class _Neighbours:
-    """The images that were found together."""
-
-    def __init__(self, files: list[File]) -> None:
-        self.files = files
-
-    @cached_property
-    def in_colour(self) -> bool:
-        for file in self.files:
-            try:
-                if file.source.header().bands == RGB:
-                    return True
-            except FileError:
-                continue
-        return False
 
 
 class ImageItem(Item):
     """An image file that is not opened until it is asked about. An unreadable one raises `UserError` then."""
 
-    def __init__(self, file: File, bands: Sequence[str] | None, neighbours: _Neighbours) -> None:
+    def __init__(self, file: File, bands: Bands | None, nodata: float | None) -> None:
         self.name, self.path = file.name, Path(file.path)
-        self._source, self._wanted, self._neighbours = file.source, bands, neighbours
+        self._source, self._wanted, self._nodata = file.source, bands, nodata
 
     @cached_property
     def _header(self) -> Header:
@@ -58,14 +40,13 @@ class ImageItem(Item):
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:32]
 
-    @cached_property
-    def bands(self) -> list[str]:
-        own = self._header.bands
-        return list(self._wanted or (RGB if own == GREY and self._neighbours.in_colour else own))
-
     @property
-    def eight_bit(self) -> bool:
-        return self._header.eight_bit
+    def bands(self) -> list[str]:
+        return self._bands.names
+
+    @cached_property
+    def _bands(self) -> Bands:
+        return self._wanted or Bands(list(self._header.bands), list(self._header.bands), self._header.eight_bit)
 
     @property
     def profile(self) -> dict[str, Any] | None:
@@ -77,12 +58,13 @@ class ImageItem(Item):
 
     def read(self, window: Window | None = None) -> Sample:
         with blaming(str(self.path)):
-            channels = channels_for(self._header, self.bands)
-        return unlabelled_sample(self._source.read(self._header, window, None), channels, self.eight_bit)
+            channels = self._bands.channels(self._header)
+        pixels = self._source.read(self._header, window, self._nodata)
+        return unlabelled_sample(pixels, channels, self._bands.eight_bit)
 
 
-def find_images(path: Path | str, bands: Sequence[str] | None = None) -> list[ImageItem]:
-    """The image at `path`, or those below it. With `bands`, each gives these, in this order."""
+def find_images(path: Path | str, bands: Bands | None = None, nodata: float | None = None) -> list[ImageItem]:
+    """The image at `path`, or those below it. `bands` and `nodata` read them as a model's training images were."""
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")
@@ -92,5 +74,4 @@ def find_images(path: Path | str, bands: Sequence[str] | None = None) -> list[Im
         files = [File(absolute(path), path.name)]
     if not files:
         raise UserError(f"{path} holds no JPEG, PNG, TIFF or other images. Give a folder that does.")
-    neighbours = _Neighbours(files)
-    return [ImageItem(file, bands, neighbours) for file in files]
+    return [ImageItem(file, bands, nodata) for file in files]

@@ -37,17 +37,17 @@ class Classification(WholeImageTask):
     def defaults(self, data: Catalog, hardware: Hardware) -> dict[str, Any]:
         gpu = hardware == "gpu"
         # Pretrained encoders reduce by 32, so even small photos gain from being enlarged.
-        side = min(1.5 * math.sqrt(math.prod(typical_size(data))), 224 if gpu else 160)
+        side = min(2 * math.sqrt(math.prod(typical_size(data))), 224 if gpu else 192)
         return {
             "teacher": "resnet50",
             "student": "mobilenetv3_small_100",
             "recipe": "mobile-classifier",
             "size": with_area((1, 1), max(side, 64) ** 2),
             "batch_size": 128 if gpu else 32,
-            "steps": 20_000 if gpu else 2000,
-            "teacher_steps": {"gpu": 5000, "cpu": 500, "slow_cpu": 200}[hardware],
+            "steps": 20_000 if gpu else 1400,
+            "teacher_steps": {"gpu": 5000, "cpu": 400, "slow_cpu": 150}[hardware],
             "learning_rate": 2e-3,
-            "encoder_learning_rate": 5e-4,
+            "encoder_learning_rate": 1.5e-4,
             "augmentation": {
                 "framing": "whole",
                 "zoom": (1, 1.6),

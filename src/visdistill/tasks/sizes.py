@@ -8,7 +8,7 @@ from visdistill.structures import Size
 
 
 def typical_size(data: Catalog) -> Size:
-    sizes = [item.size for item in data.splits["train"]]
+    sizes = [item.size for items in data.splits.values() for item in items]
     return median_low(height for height, _ in sizes), median_low(width for _, width in sizes)
 
 

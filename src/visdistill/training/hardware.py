@@ -34,7 +34,7 @@ def hardware_of(device: torch.device) -> Hardware:
 
 
 def place(model: Model, device: torch.device, precision: str = "fp32") -> Model:
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(device)
     model.autocast_dtype = _fastest(model, device) if precision == "auto" else _PRECISIONS[precision]
     return model
 

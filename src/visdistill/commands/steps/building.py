@@ -1,6 +1,6 @@
 """Making a command's models, and making them answer in the data's classes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,6 +10,8 @@ from torch import nn
 from visdistill.commands.steps.job import Job
 from visdistill.console import warn
 from visdistill.data.catalog import Catalog
+from visdistill.data.checking.bands import Bands
+from visdistill.data.images import ImageItem, find_images
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError, suggest
 from visdistill.models.card import ModelCard
@@ -20,9 +22,12 @@ from visdistill.models.model import Model
 from visdistill.structures import Size
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Predictor
+from visdistill.training.evaluation import spread
 from visdistill.training.hardware import place
 
 ModelSpec: TypeAlias = str | Path | nn.Module
+
+_REMEMBERED_IMAGES = 16
 
 
 def draft_card(
@@ -36,6 +41,8 @@ def draft_card(
         classes=data.classes,
         class_ids=data.class_ids,
         bands=[data.bands[i] for i in positions],
+        stored_bands={name: own for name, own in zip(data.bands, data.stored_bands, strict=True) if name != own},
+        nodata=None if data.nodata is None else str(data.nodata),
         eight_bit=data.eight_bit,
         mean=[data.mean[i] for i in positions],
         std=[data.std[i] for i in positions],
@@ -63,7 +70,8 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
         trust=job.trust,
     )
     if not keep_head:
-        model.card = model.card.model_copy(update={"subset": None})
+        seen = [*model.card.seen, *(item.fingerprint for item in spread(job.data.splits["train"], _REMEMBERED_IMAGES))]
+        model.card = model.card.model_copy(update={"subset": None, "seen": seen})
     feed(model, job.data.bands, job.data.eight_bit, job.name)
     return place(model, job.device, settings.precision)
 
@@ -80,6 +88,16 @@ def feed(model: Model | OnnxModel, bands: list[str], eight_bit: bool, source: ob
         model.read_from(bands)
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
+
+
+def images_for(models: Collection[Model | OnnxModel], path: Path) -> list[ImageItem]:
+    """The images at `path`, read as the models' training images were. The models are told their bands."""
+    cards = [model.card for model in models]
+    stored = {band: card.stored_bands.get(band, band) for card in cards for band in card.bands}
+    for model in models:
+        model.read_from(list(stored))
+    bands, nodata = Bands(list(stored), list(stored.values()), cards[0].eight_bit), cards[0].nodata
+    return find_images(path, bands, None if nodata is None else float(nodata))
 
 
 def is_model_folder(spec: ModelSpec) -> bool:

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from visdistill.commands.steps.building import predictor_for
 from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson
@@ -17,6 +19,7 @@ from visdistill.errors import UserError
 from visdistill.files import write_json
 from visdistill.models.checkpoints import load_weights, read_checkpoint
 from visdistill.models.folder import WEIGHTS_FILE
+from visdistill.models.model import Model
 from visdistill.training import checkpoint
 from visdistill.training.evaluation import evaluate, spread
 from visdistill.training.hardware import loader_workers
@@ -25,7 +28,8 @@ from visdistill.training.optimiser import Optimisation
 
 FINISHED = "training.json"
 _CURVE_POINTS = 4
-_CURVE_IMAGES = 200
+_CURVE_IMAGES = (8, 200)
+_IMAGES_TRAINED_A_CURVE_IMAGE = 100
 _EPOCHS_BETWEEN_HEALTH_CHECKS = 5
 _MOST_HEALTH_CHECKS = 10
 
@@ -70,11 +74,18 @@ def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
         lesson.steps,
         settings.optimizer,
         settings.learning_rate,
-        settings.encoder_learning_rate,
+        _encoder_rate(settings, lesson.model),
         settings.weight_decay,
         settings.clip,
     )
     return Trainer(lesson.model, lesson.distiller, optimisation)
+
+
+def _encoder_rate(settings: Training, model: Model) -> float:
+    encoder = set(model.encoder_parameters())
+    layer_norms = (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm))
+    is_transformer = any(layer.weight in encoder for layer in layer_norms)
+    return settings.transformer_learning_rate if is_transformer else settings.encoder_learning_rate
 
 
 class _Review:
@@ -84,6 +95,9 @@ class _Review:
         self.job, self.lesson, self.label = job, lesson, label
         self.score: float | None = None
         self.said: set[str] = set()
+        # A short run must not spend its time on its curve.
+        affordable = lesson.steps * lesson.batches.rows // _IMAGES_TRAINED_A_CURVE_IMAGE
+        self.items = spread(job.data.splits["val"], min(max(affordable, _CURVE_IMAGES[0]), _CURVE_IMAGES[1]))
         self.steps_a_check = max(job.steps(_EPOCHS_BETWEEN_HEALTH_CHECKS), lesson.steps / _MOST_HEALTH_CHECKS)
 
     def __call__(self, before: int, line: dict[str, Any], batch: Batch) -> float | None:
@@ -94,12 +108,12 @@ class _Review:
             self._check_health(line, batch)
         if before * _CURVE_POINTS // steps == done * _CURVE_POINTS // steps:
             return None
-        model, items = self.lesson.model, spread(self.job.data.splits["val"], _CURVE_IMAGES)
+        model = self.lesson.model
         modes = {module: module.training for module in model.modules()}
-        scores = evaluate(self.job.task, predictor_for(model.eval()), items)
+        scores = evaluate(self.job.task, predictor_for(model.eval()), self.items)
         for module, training in modes.items():
             module.training = training
-        say(f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f}")
+        say(f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on {len(self.items)} images")
         self.score = scores.score
         return scores.score
 

@@ -13,10 +13,12 @@ from visdistill.distill.cache.store import Store
 from visdistill.distill.cache.views import ViewsCache
 from visdistill.distill.cache.warp import WarpCache
 from visdistill.distill.distiller import Distiller
+from visdistill.distill.teacher import FrozenTeacher
 from visdistill.distill.terms import build_term
 from visdistill.errors import UserError
 from visdistill.models.detection import Detector, inherit
 from visdistill.models.folder import weights_fingerprint
+from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
 from visdistill.structures import IGNORE, Signals
 from visdistill.training.batches import Batches
@@ -93,7 +95,9 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         and (parts := inherit(student, teacher))
     ):
         lesson.student_only.append(f"the teacher's weights for {', '.join(parts)}")
-    if distiller.needed:
+    if distiller.teacher:
+        layers = distiller.teacher.layers
+        distiller.teacher = FrozenTeacher(fold_batch_norm(teacher, {layer.source for layer in layers}), layers)
         _choose_cache(job, lesson, teacher)
     return lesson
 

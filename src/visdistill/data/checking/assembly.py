@@ -62,6 +62,8 @@ def assemble(
         layout=draft.layout,
         classes=classes.names,
         bands=bands.names,
+        stored_bands=bands.stored,
+        nodata=settings.nodata,
         splits={
             **{name: [i.item for i in split] for name, split in splits.items() if split or name != "test"},
             **items,
