@@ -18,7 +18,13 @@ from visdistill.config.recipe import read_recipe
 SMALL = {"max_side": 240, "size": "128x160", "batch_size": 4}
 PAIRS = [
     # recipe, then teacher and student, each with its weights
-    ("structured", "torchvision:deeplabv3_resnet50", "timm:resnet50", "torchvision:deeplabv3_mobilenet_v3_large", "timm:mobilenetv3_large_100"),
+    (
+        "structured",
+        "torchvision:deeplabv3_resnet50",
+        "timm:resnet50",
+        "torchvision:deeplabv3_mobilenet_v3_large",
+        "timm:mobilenetv3_large_100",
+    ),
     ("skd", "pspnet/resnet50", None, "pspnet/resnet18", None),
     ("structured", "segformer/mit_b2", "none", "segformer/mit_b0", "none"),
     ("edge", "hf:facebook/dinov2-small", None, "mobilenetv3_large_100", None),
@@ -43,7 +49,11 @@ def main(data: str, out: str, *chosen: str) -> bool:
             fell &= last < first or term == "holistic"
         score = results.models["teacher"].score
         rows.append(f"| `{teacher}` ({score:.0f}) | `{student}` | `{name}` | {', '.join(changes)} |")
-    print("| teacher (mIoU) | student | recipe | first ten steps → last ten |\n| --- | --- | --- | --- |", *rows, sep="\n")
+    print(
+        "| teacher (mIoU) | student | recipe | first ten steps → last ten |\n| --- | --- | --- | --- |",
+        *rows,
+        sep="\n",
+    )
     return fell
 
 

@@ -30,11 +30,15 @@ STRIP = 512
 def write_scene(path: Path, side: int) -> None:
     rng = np.random.default_rng(0)
     transform = rasterio.Affine(1, 0, 500_000, 0, -1, 4_000_000)
-    with rasterio.open(path, "w", "GTiff", side, side, 4, "EPSG:32617", transform, "uint8", tiled=True) as scene:
+    with rasterio.open(
+        path, "w", "GTiff", side, side, 4, "EPSG:32617", transform, "uint8", tiled=True
+    ) as scene:
         scene.descriptions = BANDS
         for top in range(0, side, STRIP):
             rows = min(STRIP, side - top)
-            scene.write(rng.integers(256, size=(4, rows, side), dtype=np.uint8), window=Window(0, top, side, rows))
+            scene.write(
+                rng.integers(256, size=(4, rows, side), dtype=np.uint8), window=Window(0, top, side, rows)
+            )
 
 
 def main(scratch: Path) -> bool:
@@ -49,11 +53,21 @@ def main(scratch: Path) -> bool:
         input_size=(256, 256),
     )
     save_model(create_model("mobile/mobilenetv3_large_100", card, weights="none"), scratch / "model")
-    print(f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | ---: | ---: |")
+    print(
+        f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | ---: | ---: |"
+    )
     peaks = []
     for side in map(int, sys.argv[1:] or (5000, 10_000, 20_000)):
         write_scene(scratch / "scene.tif", side)
-        command = ["predict", scratch / "model", scratch / "scene.tif", "--out", scratch / "out", "--device", "cpu"]
+        command = [
+            "predict",
+            scratch / "model",
+            scratch / "scene.tif",
+            "--out",
+            scratch / "out",
+            "--device",
+            "cpu",
+        ]
         started = time.perf_counter()
         process = subprocess.Popen([sys.executable, "-m", "visdistill", *command], stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

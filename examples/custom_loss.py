@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cosine_similarity
 from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large, lraspp_mobilenet_v3_large
 
-from visdistill.distill import Custom, Distiller, PixelKD, Schedule, health
+from visdistill.distillation import Custom, Distiller, PixelKD, Schedule, health
 
 
 def cosine_gap(student, teacher):

@@ -3,7 +3,7 @@
 import torch
 from torchvision.models import mobilenet_v3_small, resnet18
 
-from visdistill.distill import KD, Distiller, Hint  # 1
+from visdistill import KD, Distiller, Hint  # 1
 
 # Stand-ins: load your trained teacher and your own batches here.
 torch.manual_seed(0)

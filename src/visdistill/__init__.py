@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from visdistill.commands.report import report as report
     from visdistill.commands.run import run as run
     from visdistill.commands.train import train as train
-    from visdistill.distill import *  # noqa: F403
+    from visdistill.distillation import *  # noqa: F403
 
 _COMMANDS = "animate check demo distill eval export layers load predict recipes report run train".split()  # noqa: SIM905
 
@@ -34,6 +34,6 @@ def __getattr__(name: str) -> Any:
     if name == "losses":
         return import_module("visdistill.losses")
     # Distiller and the terms.
-    if name[0].isupper() and name in (distillation := import_module("visdistill.distill")).__all__:
+    if name[0].isupper() and name in (distillation := import_module("visdistill.distillation")).__all__:
         return getattr(distillation, name)
     raise AttributeError(f"module 'visdistill' has no attribute {name!r}")

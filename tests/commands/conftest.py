@@ -18,8 +18,12 @@ def prepared(tmp_path_factory):
         if task not in made:
             root = tmp_path_factory.mktemp(task)
             write_demo_data(task, root / "data", labelled=16, unlabelled=0, val=8, size=(64, 80))
-            results = visdistill.train(root / "data", root / "teacher", model="tiny_wide", **QUICK | {"epochs": 8})
-            made[task] = SimpleNamespace(task=task, data=root / "data", teacher=root / "teacher", results=results)
+            results = visdistill.train(
+                root / "data", root / "teacher", model="tiny_wide", **QUICK | {"epochs": 8}
+            )
+            made[task] = SimpleNamespace(
+                task=task, data=root / "data", teacher=root / "teacher", results=results
+            )
         return made[task]
 
     return prepare

@@ -8,7 +8,9 @@ from tests.commands.conftest import QUICK
 
 
 def distill(case, out, **options):
-    return visdistill.distill(case.data, out, **{"teacher": case.teacher, "student": "tiny", **QUICK, **options})
+    return visdistill.distill(
+        case.data, out, **{"teacher": case.teacher, "student": "tiny", **QUICK, **options}
+    )
 
 
 def same_weights(first, second):

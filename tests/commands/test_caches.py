@@ -92,7 +92,7 @@ def test_auto_keeps_features_out_of_the_warp_cache(streets, tmp_path):
 
 
 def test_a_full_disk_means_a_live_teacher_or_an_error(streets, tmp_path, monkeypatch):
-    monkeypatch.setattr("visdistill.distill.cache.store.Store.room", lambda self: 100)
+    monkeypatch.setattr("visdistill.distillation.cache.store.Store.room", lambda self: 100)
     assert lesson_for(streets, tmp_path).batches.live_teacher
     with pytest.raises(UserError, match="free disk"):
         lesson_for(streets, tmp_path, cache="warp")

@@ -44,13 +44,17 @@ def test_a_broken_distillation_resumes_to_the_same_weights(case, tmp_path, monke
     visdistill.distill(case.data, tmp_path / "broken")
     assert taken == [0, 1, 2, 3, 4, 5, 5, 6, 7]
     assert same_weights(tmp_path / "whole", tmp_path / "broken")
-    assert [line["loss"] for line in log_of(tmp_path / "broken")] == [line["loss"] for line in log_of(tmp_path / "whole")]
+    assert [line["loss"] for line in log_of(tmp_path / "broken")] == [
+        line["loss"] for line in log_of(tmp_path / "whole")
+    ]
 
 
 def test_zero_weights_give_the_weights_of_plain_training(case, tmp_path):
     distill(case, tmp_path / "taught")
     recipe = yaml.safe_load((tmp_path / "taught/config.yaml").read_text())["recipe"]
-    distill(case, tmp_path / "zero", recipe=recipe | {"terms": [term | {"weight": 0} for term in recipe["terms"]]})
+    distill(
+        case, tmp_path / "zero", recipe=recipe | {"terms": [term | {"weight": 0} for term in recipe["terms"]]}
+    )
     visdistill.train(case.data, tmp_path / "plain", model="tiny", **QUICK)
     assert same_weights(tmp_path / "zero", tmp_path / "plain")
     assert not same_weights(tmp_path / "taught", tmp_path / "plain")
@@ -71,7 +75,9 @@ def test_predictions_mirror_the_input_at_its_own_size(case, tmp_path):
     elif case.task == "classification":
         rows = list(csv.DictReader((out / "predictions.csv").read_text(encoding="utf-8").splitlines()))
         assert [row["file"] for row in rows] == ["a.jpg", "deep/=b ü.png"]
-        assert all(row["class"] in model.card.classes and 1 / 8 <= float(row["probability"]) <= 1 for row in rows)
+        assert all(
+            row["class"] in model.card.classes and 1 / 8 <= float(row["probability"]) <= 1 for row in rows
+        )
     else:
         rows = json.loads((out / "detections.json").read_bytes())
         assert {row["category_id"] for row in rows} <= {1, 2, 3}
@@ -80,7 +86,9 @@ def test_predictions_mirror_the_input_at_its_own_size(case, tmp_path):
 
 
 def test_run_leaves_a_whole_folder_whose_onnx_file_agrees_with_pytorch(case, tmp_path):
-    results = visdistill.run(case.data, tmp_path, teacher="tiny_wide", student="tiny", **QUICK | {"epochs": 6})
+    results = visdistill.run(
+        case.data, tmp_path, teacher="tiny_wide", student="tiny", **QUICK | {"epochs": 6}
+    )
     stored = json.loads((tmp_path / "results.json").read_bytes())
     assert list(stored["models"]) == ["teacher", "baseline", "student", "onnx"]
     assert results.models["onnx"].score == pytest.approx(results.models[results.exported].score, abs=0.05)
@@ -88,7 +96,9 @@ def test_run_leaves_a_whole_folder_whose_onnx_file_agrees_with_pytorch(case, tmp
     assert len(log_of(tmp_path / "baseline")) == len(log_of(tmp_path / "student"))
 
     images = torch.stack([item.read().image for item in find_images(case.data)[:3]])[:, :, :50, :70].float()
-    ours, theirs = (visdistill.load(tmp_path / name)(images) for name in (results.exported, "export/model.onnx"))
+    ours, theirs = (
+        visdistill.load(tmp_path / name)(images) for name in (results.exported, "export/model.onnx")
+    )
     if case.task == "detection":
         ours, theirs = ours.scores[:, :5], theirs.scores[:, :5]
     torch.testing.assert_close(theirs, ours, atol=1e-3, rtol=1e-3)

@@ -37,10 +37,16 @@ def test_a_module_learns_a_dataset_and_is_left_as_it_was(tmp_path):
 
 def test_a_teachers_class_order_does_not_matter(streets, tmp_path):
     teacher = shutil.copytree(streets.teacher, tmp_path / "reversed")
-    card, weights = json.loads((teacher / "model.json").read_bytes()), load_file(teacher / "model.safetensors")
+    card, weights = (
+        json.loads((teacher / "model.json").read_bytes()),
+        load_file(teacher / "model.safetensors"),
+    )
     names = [name.replace("car", "automobile") for name in reversed(card["classes"])]
     (teacher / "model.json").write_text(json.dumps(card | {"classes": names}))
-    save_file({k: v.flip(0) if k.startswith("classifier") else v for k, v in weights.items()}, teacher / "model.safetensors")
+    save_file(
+        {k: v.flip(0) if k.startswith("classifier") else v for k, v in weights.items()},
+        teacher / "model.safetensors",
+    )
     plain = distill(streets, tmp_path / "a")
     mapped = distill(streets, tmp_path / "b", teacher=teacher, class_map="car=automobile")
     assert mapped.models["teacher"].per_class == plain.models["teacher"].per_class
@@ -63,5 +69,7 @@ def test_pseudo_samples_are_named_in_the_results(prepared, tmp_path):
 
 
 def test_layers_shows_taps_and_pairs():
-    shown = visdistill.layers("torchvision:deeplabv3_mobilenet_v3_large", "torchvision:deeplabv3_resnet50", size=64)
+    shown = visdistill.layers(
+        "torchvision:deeplabv3_mobilenet_v3_large", "torchvision:deeplabv3_resnet50", size=64
+    )
     assert any("backbone.12" in line and "backbone.layer3" in line for line in shown.splitlines())

@@ -44,7 +44,12 @@ def root(tmp_path_factory):
 
 
 def test_a_four_band_teacher_teaches_an_rgb_student(root, tmp_path):
-    options = {"teacher": root / "teacher", "student": "tiny", "bands": "red,green,3", "recipe": "remote-sensing"}
+    options = {
+        "teacher": root / "teacher",
+        "student": "tiny",
+        "bands": "red,green,3",
+        "recipe": "remote-sensing",
+    }
     results = visdistill.distill(root / "data", tmp_path, **options, **QUICK)
     assert results.models["teacher"].score > 85
     assert log_of(tmp_path)[0]["terms"]["nir"] > 0

@@ -30,7 +30,9 @@ class Held(Item):
 
 def batches_of(task, samples, augmentation, classes=4, **changes):
     pool = Pool([Held(sample) for sample in samples], lambda size: size, 2**20)
-    batches = Batches(TASKS[task], pool, len(samples), classes, [7.0] * 3, True, (48, 64), 4, augmentation, seed=1)
+    batches = Batches(
+        TASKS[task], pool, len(samples), classes, [7.0] * 3, True, (48, 64), 4, augmentation, seed=1
+    )
     return replace(batches, **changes)
 
 
@@ -83,9 +85,15 @@ def test_boxes_follow_their_objects():
 
 
 def test_a_box_that_leaves_the_view_is_dropped():
-    boxes = Boxes(torch.tensor([[0.0, 0, 40, 60], [50, 0, 90, 60]]), torch.tensor([0, 1]), crowd=torch.tensor([True, False]))
+    boxes = Boxes(
+        torch.tensor([[0.0, 0, 40, 60], [50, 0, 90, 60]]),
+        torch.tensor([0, 1]),
+        crowd=torch.tensor([True, False]),
+    )
     left_half = Placement(np.array([[0.5, 0, -0.5], [0, 1, 0]]))
-    (placed,) = TASKS["detection"].place([Sample(torch.zeros(3, 60, 90), boxes)], [left_half], torch.ones(1, 60, 45), 2)
+    (placed,) = TASKS["detection"].place(
+        [Sample(torch.zeros(3, 60, 90), boxes)], [left_half], torch.ones(1, 60, 45), 2
+    )
     assert placed.labels.tolist() == [0] and placed.crowd.tolist() == [True]
 
 
@@ -103,7 +111,9 @@ def test_mixed_labels_match_the_mixed_pixels(mixing):
     batches = batches_of("classification", samples, Augmentation(framing="whole", **mixing), extra_rows=2)
     for step in range(4):
         batch = batches[step]
-        torch.testing.assert_close(batch.images[:4].mean((1, 2, 3)), batch.targets[:4] @ (60 * torch.arange(4.0)))
+        torch.testing.assert_close(
+            batch.images[:4].mean((1, 2, 3)), batch.targets[:4] @ (60 * torch.arange(4.0))
+        )
         assert not batch.targets[4:].any() and len(batch.images) == 6
 
 

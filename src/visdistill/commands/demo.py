@@ -9,7 +9,7 @@ from visdistill.config.reading import validate
 from visdistill.config.settings import Common, RunSettings
 from visdistill.console import say
 from visdistill.data.synthetic import write_demo_data
-from visdistill.report.records import Results
+from visdistill.reporting.records import Results
 from visdistill.structures import TaskName
 
 _SHARED = {

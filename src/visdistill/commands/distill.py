@@ -14,7 +14,7 @@ from visdistill.commands.steps.lesson import distillation
 from visdistill.commands.steps.opening import Data
 from visdistill.config.settings import DistillSettings
 from visdistill.models.folder import WEIGHTS_FILE
-from visdistill.report.records import Results
+from visdistill.reporting.records import Results
 
 
 def distill(

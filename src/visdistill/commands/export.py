@@ -52,7 +52,10 @@ def export_checked(model: Model, data: Catalog | None, out: Path, raw: bool = Fa
         examples = [noise * model.std.cpu() + model.mean.cpu()]
     else:
         examples = [
-            TASKS[card.task].example(item, card) for item in spread(data.splits["val"] or data.splits["train"] or data.splits["test"], _COMPARED_IMAGES)
+            TASKS[card.task].example(item, card)
+            for item in spread(
+                data.splits["val"] or data.splits["train"] or data.splits["test"], _COMPARED_IMAGES
+            )
         ]
     say("Exporting to ONNX.")
     export_onnx(model, out / "model.onnx", examples, raw)

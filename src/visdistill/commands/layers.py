@@ -7,7 +7,7 @@ import torch
 
 from visdistill.commands.steps.building import ModelSpec, is_ready_made
 from visdistill.commands.steps.loading import inference_settings, open_without_data
-from visdistill.distill.layers.survey import list_layers, propose_pairs
+from visdistill.distillation.layers.survey import list_layers, propose_pairs
 from visdistill.errors import UserError
 from visdistill.models.model import Model
 

@@ -48,7 +48,11 @@ def predict(
             f"--out {out} is the input's own folder, where predictions could replace images. Choose another."
         )
     # An earlier call's output may lie inside the input folder.
-    items = [item for item in images_for([opened], source) if source.is_file() or not _inside(item.path, out, folder)]
+    items = [
+        item
+        for item in images_for([opened], source)
+        if source.is_file() or not _inside(item.path, out, folder)
+    ]
     if not items:
         raise UserError(f"{source} holds no images.")
     _require_separate_outputs(items, out, task)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from visdistill.console import say
 from visdistill.errors import UserError
-from visdistill.report.page import write_report
+from visdistill.reporting.page import write_report
 
 
 def report(*runs: str | Path, out: str | Path | None = None) -> Path:

@@ -21,9 +21,9 @@ from visdistill.console import say
 from visdistill.data.catalog import Item
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.models.folder import WEIGHTS_FILE, save_model
-from visdistill.report.page import write_report
-from visdistill.report.records import Results
-from visdistill.report.verdict import verdict
+from visdistill.reporting.page import write_report
+from visdistill.reporting.records import Results
+from visdistill.reporting.verdict import verdict
 
 
 def run(

@@ -13,7 +13,7 @@ from visdistill.commands.steps.lesson import supervised
 from visdistill.commands.steps.opening import Data
 from visdistill.config.settings import TrainSettings
 from visdistill.models.folder import WEIGHTS_FILE
-from visdistill.report.records import Results
+from visdistill.reporting.records import Results
 
 
 def train(

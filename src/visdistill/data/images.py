@@ -46,7 +46,9 @@ class ImageItem(Item):
 
     @cached_property
     def _bands(self) -> Bands:
-        return self._wanted or Bands(list(self._header.bands), list(self._header.bands), self._header.eight_bit)
+        return self._wanted or Bands(
+            list(self._header.bands), list(self._header.bands), self._header.eight_bit
+        )
 
     @property
     def profile(self) -> dict[str, Any] | None:

@@ -1,21 +1,19 @@
 """The user's own networks: an `nn.Module`, or `py:module:function`."""
 
 import copy
-import importlib
 import inspect
-import sys
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from visdistill.console import say
-from visdistill.errors import UserError, suggest
+from visdistill.errors import UserError
 from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, RGB, pick_bands, with_normalisation
 from visdistill.models.card import ModelCard
 from visdistill.models.classes import imagenet_classes
 from visdistill.models.model import Model
 from visdistill.models.request import Request
+from visdistill.user_code import import_function
 
 PASSED = "module:"
 """Starts the architecture of a network that came as an object, and that no name can build again."""
@@ -26,19 +24,7 @@ _LOGIT_AXES = {"classification": 2, "segmentation": 4}
 
 def call_function(spec: str, card: ModelCard) -> nn.Module:
     """Imports and calls `py:module:function`, which runs the user's code."""
-    module_name, _, name = spec.removeprefix("py:").rpartition(":")
-    if not all(part.isidentifier() for part in (*module_name.split("."), name)):
-        raise UserError(f"{spec!r} is not of the form py:module:function, such as py:nets.small:build.")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # last, so that a file here cannot stand in for an installed package
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"{spec}: {error}. Run from the folder that holds it, or install it.") from error
-    if not callable(function := getattr(module, name, None)):
-        public = [other for other in vars(module) if not other.startswith("_")]
-        raise UserError(f"{spec}: {module_name} has no function {name!r}. {suggest(name, public)}")
+    function = import_function(spec)
     signature = inspect.signature(function)
     offered = {"num_classes": len(card.classes), "in_channels": len(card.bands)}
     arguments = {key: value for key, value in offered.items() if key in signature.parameters}

@@ -60,7 +60,8 @@ def _create(spec: str | nn.Module, draft: ModelCard, weights: Weights, keep_head
     model = build(spec, Request(draft, weights.pretrained, has_head, weights.state))
     if own_code:
         # Only the user knows what their network has learned. Asking to keep its head says that it has.
-        model.trained, model.pretrained = keep_head, False
+        # For the same reason its encoder counts as pretrained, and gets the careful learning rate.
+        model.trained = keep_head
         if weights.random:
             randomise(model)
     elif weights.random or str(spec).rpartition("/")[2] in TINY_ENCODERS:

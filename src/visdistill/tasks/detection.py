@@ -73,7 +73,9 @@ class Detection(WholeImageTask):
                 continue
             kept, pasted = _uncovered(own, patch), _clip(partner, patch)
             parts = ("xyxy", "labels", "crowd")
-            mixed.append(Boxes(**{part: torch.cat([getattr(kept, part), getattr(pasted, part)]) for part in parts}))
+            mixed.append(
+                Boxes(**{part: torch.cat([getattr(kept, part), getattr(pasted, part)]) for part in parts})
+            )
         return mixed
 
     def loss(self, model: Any, signals: Signals, targets: list[Boxes | None]) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from visdistill.console import say, track
 from visdistill.data.views.batch import Batch
-from visdistill.distill.distiller import Distiller
+from visdistill.distillation.distiller import Distiller
 from visdistill.errors import UserError
 from visdistill.models.folder import save_model
 from visdistill.models.model import Model

@@ -41,7 +41,9 @@ def draft_card(
         classes=data.classes,
         class_ids=data.class_ids,
         bands=[data.bands[i] for i in positions],
-        stored_bands={name: own for name, own in zip(data.bands, data.stored_bands, strict=True) if name != own},
+        stored_bands={
+            name: own for name, own in zip(data.bands, data.stored_bands, strict=True) if name != own
+        },
         nodata=None if data.nodata is None else str(data.nodata),
         eight_bit=data.eight_bit,
         mean=[data.mean[i] for i in positions],
@@ -70,7 +72,10 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
         trust=job.trust,
     )
     if not keep_head:
-        seen = [*model.card.seen, *(item.fingerprint for item in spread(job.data.splits["train"], _REMEMBERED_IMAGES))]
+        seen = [
+            *model.card.seen,
+            *(item.fingerprint for item in spread(job.data.splits["train"], _REMEMBERED_IMAGES)),
+        ]
         model.card = model.card.model_copy(update={"subset": None, "seen": seen})
     feed(model, job.data.bands, job.data.eight_bit, job.name)
     return place(model, job.device, settings.precision)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from visdistill.commands.steps.fitting import trainer_for
 from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson, supervised
-from visdistill.commands.steps.fitting import trainer_for
 from visdistill.console import say
 from visdistill.models.model import Model
 

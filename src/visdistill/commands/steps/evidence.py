@@ -14,7 +14,7 @@ from visdistill.deploy.latency import latency_ms
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.metrics.classification import agreement
 from visdistill.models.model import Model
-from visdistill.report.records import DataRecord, LatencyConditions, ModelRecord, Results
+from visdistill.reporting.records import DataRecord, LatencyConditions, ModelRecord, Results
 from visdistill.structures import Scores
 from visdistill.tasks.task import Predictor
 from visdistill.training.evaluation import evaluate, scored_split

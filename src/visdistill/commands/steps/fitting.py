@@ -14,7 +14,7 @@ from visdistill.commands.steps.lesson import Lesson
 from visdistill.config.settings import Training
 from visdistill.console import say, warn
 from visdistill.data.views.batch import Batch
-from visdistill.distill import health
+from visdistill.distillation import health
 from visdistill.errors import UserError
 from visdistill.files import write_json
 from visdistill.models.checkpoints import load_weights, read_checkpoint
@@ -113,7 +113,9 @@ class _Review:
         scores = evaluate(self.job.task, predictor_for(model.eval()), self.items)
         for module, training in modes.items():
             module.training = training
-        say(f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on {len(self.items)} images")
+        say(
+            f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on {len(self.items)} images"
+        )
         self.score = scores.score
         return scores.score
 

@@ -89,7 +89,9 @@ def plan(
     data = open_usable(source, asked.task, getattr(asked, "unlabelled", None), out)
     for split in ("train", "val"):
         if not data.splits.get(split):
-            raise UserError(f"{data_name(source)} has no labelled images for `{split}`. Training needs both splits.")
+            raise UserError(
+                f"{data_name(source)} has no labelled images for `{split}`. Training needs both splits."
+            )
     task = TASKS[data.task]
     labelled, unlabelled = _training_items(data, task, asked)
     if not frozen:

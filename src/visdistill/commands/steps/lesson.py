@@ -9,12 +9,12 @@ from torch import Tensor
 from visdistill.commands.steps.job import Job
 from visdistill.config.settings import DistillSettings, Training
 from visdistill.data.views.pool import Pool
-from visdistill.distill.cache.store import Store
-from visdistill.distill.cache.views import ViewsCache
-from visdistill.distill.cache.warp import WarpCache
-from visdistill.distill.distiller import Distiller
-from visdistill.distill.teacher import FrozenTeacher
-from visdistill.distill.terms import build_term
+from visdistill.distillation.cache.store import Store
+from visdistill.distillation.cache.views import ViewsCache
+from visdistill.distillation.cache.warp import WarpCache
+from visdistill.distillation.distiller import Distiller
+from visdistill.distillation.teacher import FrozenTeacher
+from visdistill.distillation.terms import build_term
 from visdistill.errors import UserError
 from visdistill.models.detection import Detector, inherit
 from visdistill.models.folder import weights_fingerprint
@@ -97,7 +97,9 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         lesson.student_only.append(f"the teacher's weights for {', '.join(parts)}")
     if distiller.teacher:
         layers = distiller.teacher.layers
-        distiller.teacher = FrozenTeacher(fold_batch_norm(teacher, {layer.source for layer in layers}), layers)
+        distiller.teacher = FrozenTeacher(
+            fold_batch_norm(teacher, {layer.source for layer in layers}), layers
+        )
         _choose_cache(job, lesson, teacher)
     return lesson
 

@@ -9,11 +9,11 @@ from PIL import Image
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.data.catalog import Item
 from visdistill.data.drawing import draw, heat_map, to_picture
-from visdistill.distill.layers.attention import last_stage_attention
+from visdistill.distillation.layers.attention import last_stage_attention
 from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.models.model import Model
-from visdistill.report.records import Gallery, GalleryRow
+from visdistill.reporting.records import Gallery, GalleryRow
 from visdistill.tasks.task import Predictor, Task
 from visdistill.training.evaluation import predictions, spread
 

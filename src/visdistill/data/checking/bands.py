@@ -37,7 +37,9 @@ class Bands:
     def channels(self, header: Header) -> tuple[int, ...]:
         if header.eight_bit != self.eight_bit:
             depths = ("8-bit", "deeper") if header.eight_bit else ("deeper than 8 bits", "8-bit")
-            raise UserError(f"It is {depths[0]}, but most training images are {depths[1]}. Save all on one scale.")
+            raise UserError(
+                f"It is {depths[0]}, but most training images are {depths[1]}. Save all on one scale."
+            )
         if header.named and set(self.names) <= set(header.bands):
             return channels_for(header, self.names)
         return channels_for(header, self.stored)

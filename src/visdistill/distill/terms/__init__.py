@@ -1,5 +1,0 @@
-"""Each distillation method as a term of the loss: its settings, its layers and its learned parts."""
-
-from visdistill.distill.terms.table import TERMS, build_term
-
-__all__ = ["TERMS", "build_term"]

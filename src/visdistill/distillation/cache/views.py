@@ -1,0 +1,33 @@
+"""The teacher's exact answer for a fixed set of augmented batches, which training then repeats."""
+
+import hashlib
+from collections.abc import Callable
+
+from torch import Tensor
+
+from visdistill.console import track
+from visdistill.data.views.batch import Batch
+from visdistill.distillation.cache.store import Store, bytes_a_row
+from visdistill.structures import Signals
+
+
+class ViewsCache:
+    def __init__(self, store: Store, view: Callable[[int], Batch], count: int, example: Signals) -> None:
+        """`view(i)` draws the same batch every time; `example` is the teacher's answer for one of them."""
+        self._store, self._view, self._count = store, view, count
+        self.views = count * len(next(iter(example.values())))
+        self.bytes = self.views * bytes_a_row(example)
+
+    def fill(self, teach: Callable[[Tensor], Signals]) -> None:
+        for index in track(range(self._count), "Teacher cache", self._count):
+            images = self._view(index).images
+            if not self._store.has(key := _key(images)):
+                self._store.save(key, teach(images))
+
+    def signals(self, batch: Batch) -> Signals:
+        return self._store.load(_key(batch.images))
+
+
+def _key(images: Tensor) -> str:
+    # Keyed by the very pixels, an entry cannot outlive a change of image, augmentation, partner or mix.
+    return f"views {tuple(images.shape)} {hashlib.sha256(images.contiguous().numpy().data).hexdigest()}"

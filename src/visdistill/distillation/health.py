@@ -1,0 +1,133 @@
+"""Checks that a distillation is doing what it seems to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from visdistill.distillation.distiller import Distiller
+from visdistill.distillation.layers.taps import SilentTapError
+from visdistill.distillation.terms.relations import SinkhornAttention
+from visdistill.errors import UserError, suggest
+from visdistill.structures import Targets
+
+
+def check(distiller: Distiller, images: Tensor, labels: Targets | None = None, **inputs: Any) -> list[str]:
+    """What is wrong, in plain words, judged on one batch. Takes a step's inputs and changes nothing."""
+    findings = []
+    if distiller.teacher and (changed := distiller.teacher.changed()):
+        findings.append(
+            f"The teacher has changed since distillation began: {changed[0]} and {len(changed) - 1} more. "
+            "Keep it out of the optimiser, and do not run it in training mode."
+        )
+    with _leaving_no_trace(distiller, images), torch.enable_grad():
+        try:
+            _, context = distiller.prepare(images, labels, **inputs)
+        except SilentTapError as error:
+            return [*findings, str(error)]
+        weights = [weight for weight in distiller.student.parameters() if weight.requires_grad]
+        for name, value in distiller.measure(context, labels).items():
+            if not value.isfinite():
+                findings.append(
+                    f"The term {name!r} is {value.item()}. Look for NaN in the images or the teacher's "
+                    "output, lower the learning rate, or train in bf16 or fp32."
+                )
+            elif name != "task" and not _reaches(value, weights):
+                findings.append(
+                    f"The term {name!r} gives the student no gradient on this batch, so it teaches nothing. "
+                    "Check that its layers are not frozen or too small, and that it has the labels it needs."
+                )
+    return findings
+
+
+def _reaches(value: Tensor, weights: Sequence[Tensor]) -> bool:
+    if not (value.requires_grad and weights):
+        return False
+    gradients = torch.autograd.grad(value, weights, retain_graph=True, allow_unused=True)
+    return any(gradient is not None and bool(gradient.any()) for gradient in gradients)
+
+
+@contextmanager
+def _leaving_no_trace(distiller: Distiller, images: Tensor) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in distiller.buffers()]
+    generators = [
+        (term.generator, term.generator.get_state())
+        for term in distiller.named_terms.values()
+        if term.generator
+    ]
+    modes = [(module, module.training) for module in distiller.terms.modules()]
+    # In eval mode no term waits for other ranks, so one rank may run a check alone.
+    distiller.terms.eval()
+    try:
+        with torch.random.fork_rng([images.device] if images.is_cuda else []):
+            yield
+    finally:
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+        for generator, state in generators:
+            generator.set_state(state)
+        for module, training in modes:
+            module.training = training
+
+
+class _Threshold(NamedTuple):
+    targets: dict[str, float]
+    """By preset: the value to reach by `_TARGET_EPOCH`."""
+    alarm: float
+    advice: str
+
+
+PRESETS = ("cityscapes", "isprs")
+_ALARM_EPOCH, _TARGET_EPOCH = 10, 20
+_THRESHOLDS = {
+    "miou": _Threshold({"cityscapes": 76.5, "isprs": 82.3}, 72, "the taps and the teacher's mode"),
+    "l2_ssim": _Threshold({"cityscapes": 0.008, "isprs": 0.012}, 0.015, "that sizes and views are aligned"),
+    "csn_kl": _Threshold({"cityscapes": 0.08, "isprs": 0.11}, 0.15, "the branches' normalisation"),
+    "sinkhorn_attention": _Threshold(
+        {"cityscapes": 0.003, "isprs": 0.005},
+        0.006,
+        "the shapes of queries and keys, and the number of iterations",
+    ),
+}
+
+
+def check_thresholds(
+    distiller: Distiller,
+    preset: Literal["cityscapes", "isprs"],
+    terms: Mapping[str, float | Tensor],
+    epoch: float,
+    miou: float | None = None,
+    stop: bool = False,
+) -> list[str]:
+    """Warnings on a step's `terms` and the validation mIoU, in percent; with `stop`, an error instead.
+
+    The thresholds come from a tutorial and are not calibrated for these losses. Alarms count from epoch 10,
+    and targets from epoch 20.
+    """
+    if preset not in PRESETS:
+        raise UserError(f"There is no health preset {preset!r}. {suggest(preset, PRESETS)}")
+    values = {name: float(value) for name, value in terms.items()} | ({} if miou is None else {"miou": miou})
+    for name, term in distiller.named_terms.items():
+        if isinstance(term, SinkhornAttention) and name in values:
+            # The thresholds are for a mean over keys, where the squared distance is a sum.
+            value = values.pop(name)
+            if term.distance == "squared":
+                values[name] = value / term.key_count
+    findings = []
+    for name, (targets, alarm, advice) in _THRESHOLDS.items():
+        sign = -1 if name == "miou" else 1
+        for kind, start, limit in (
+            ("alarm level", _ALARM_EPOCH, alarm),
+            ("target", _TARGET_EPOCH, targets[preset]),
+        ):
+            if name in values and epoch >= start and sign * values[name] > sign * limit:
+                findings.append(
+                    f"{name} is {values[name]:.3g} at epoch {epoch:g}, worse than the uncalibrated {preset} "
+                    f"{kind} of {limit:g}. Check {advice}."
+                )
+                break
+    if findings and stop:
+        raise UserError("\n".join(findings))
+    return findings

@@ -1,0 +1,122 @@
+"""The adversarial term of structured distillation, and the training of its critic."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from visdistill import losses
+from visdistill.distillation.ranks import mean_over_ranks
+from visdistill.distillation.schedules import Weight
+from visdistill.distillation.settings import Count, NonNegative, Positive
+from visdistill.distillation.terms.base import Context, Setup
+from visdistill.distillation.terms.masking import blanked
+from visdistill.distillation.terms.paired import PairedTerm
+from visdistill.errors import UserError
+from visdistill.losses.alignment import match_size, resize
+
+_MOMENTUM = 0.9
+_CRITIC_LOSS_SCALE = 0.1
+
+
+class _Opponent(NamedTuple):
+    """Held in a tuple, the critic stays out of `parameters()`, DDP and `train()`."""
+
+    critic: nn.Module
+    optimizer: torch.optim.Optimizer
+
+
+class Holistic(PairedTerm):
+    """The student makes maps that a critic scores like the teacher's. The critic learns in `advance`."""
+
+    name: str = "holistic"
+    weight: Weight = 1e-3
+    objective: Literal["wgan_gp", "hinge"] = "wgan_gp"
+    gp_weight: NonNegative = 10.0
+    learning_rate: Positive = 4e-4
+    width: Count = 64
+    depth: Count = 4
+    sees_image: bool = False
+
+    default_layers = ("head",)
+
+    def bind(self, setup: Setup) -> None:
+        super().bind(setup)
+        if len(self.pairs) > 1:
+            raise UserError("Its critic scores one map. Name one layer, or add a term for each.")
+        bands = setup.example.shape[1] if self.sees_image else 0
+        with torch.random.fork_rng(devices=[]):
+            # DDP does not know of the critic, so nothing else makes it start the same on every rank.
+            torch.default_generator.manual_seed(0)
+            critic = losses.Critic(self.channels(self.pairs[0]), bands, self.width, self.depth).eval()
+        self.opponent = _Opponent(critic, torch.optim.SGD(critic.parameters(), self.learning_rate, _MOMENTUM))
+        self._lesson: tuple[Tensor, Tensor, Tensor | None] | None = None
+
+    def forward(self, context: Context) -> Tensor:
+        student, teacher, image = self._maps(context)
+        return losses.holistic_student(student, teacher, partial(self.opponent.critic, image=image))
+
+    @torch.no_grad()
+    def observe(self, context: Context) -> None:
+        student, teacher, image = self._maps(context)
+        self._lesson = student.detach(), teacher, image
+
+    @torch.enable_grad()
+    def advance(self) -> None:
+        if self._lesson is None:
+            return
+        (student, teacher, image), self._lesson = self._lesson, None
+        critic, optimizer = self.opponent
+        scorer = partial(critic.train(), image=image)
+        if self.objective == "hinge":
+            loss = losses.critic_hinge(student, teacher, scorer)
+        else:
+            mix = torch.rand(len(student), generator=self.generator)
+            loss = losses.holistic(student, teacher, scorer, mix, self.gp_weight)
+        # In train mode each call refines the spectral norms, which only this step may do.
+        critic.eval()
+        parameters = list(critic.parameters())
+        gradients = torch.autograd.grad(_CRITIC_LOSS_SCALE * loss, parameters)
+        flat = mean_over_ranks(torch.cat([gradient.flatten() for gradient in gradients]))
+        # An fp16 overflow costs the student one skipped step; it must not ruin the critic for good.
+        flat = flat.where(flat.isfinite().all(), 0)
+        for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = gradient.view(parameter.shape)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        critic, optimizer = self.opponent
+        return super().get_extra_state() | {
+            "critic": critic.state_dict(),
+            "optimizer": optimizer.state_dict(),
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.opponent.critic.load_state_dict(state["critic"])
+        self.opponent.optimizer.load_state_dict(deepcopy(state["optimizer"]))
+        self._lesson = None
+
+    def _maps(self, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
+        student, teacher = self.tensors(0, context)
+        student, teacher = (
+            blanked(match_size(student, teacher), context).float(),
+            blanked(teacher, context).float(),
+        )
+        if not self.sees_image:
+            return student, teacher, None
+        # Raw pixel values would drown the logits.
+        image = resize(context.images.float(), teacher.shape[2:])
+        return student, teacher, F.layer_norm(image, image.shape[1:])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if hasattr(self, "opponent"):
+            critic, optimizer = self.opponent
+            critic.to(fn(next(critic.parameters()).detach()).device)
+            optimizer.load_state_dict(optimizer.state_dict())  # Moves the momentum to its weights.
+        return super()._apply(fn, recurse)

@@ -1,0 +1,34 @@
+"""Every built-in recipe trains, from its printed text, and the example scripts run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import visdistill
+from tests.commands.shortcuts import distill, log_of
+from visdistill.config.recipe import BUILT_IN, read_recipe
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# `remote-sensing` needs a fourth band: see test_scenes.py.
+USES = [(name, task) for name in BUILT_IN if name != "remote-sensing" for task in read_recipe(name).tasks]
+
+
+@pytest.mark.parametrize(("name", "task"), USES)
+def test_each_term_of_a_recipe_reaches_the_student(prepared, tmp_path, name, task):
+    (tmp_path / "copy.yaml").write_text(visdistill.recipes(name) + "\nhealth_stops: true")
+    distill(prepared(task), tmp_path / "out", recipe=tmp_path / "copy.yaml", epochs=0.5)
+    assert len(log_of(tmp_path / "out")[0]["terms"]) == 1 + len(read_recipe(name).terms)
+    assert name in visdistill.recipes()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="The scripts are for a POSIX shell.")
+def test_the_shell_scripts_train_and_test(streets, tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    settings = {"env": os.environ | {"PATH": path, "TEACHER": "tiny_wide", "STUDENT": "tiny"}, "text": True}
+    subprocess.check_call([EXAMPLES / "train.sh", streets.data, tmp_path, "--epochs", "1"], **settings)
+    arguments = tmp_path / "student", streets.data, streets.data / "images/val", tmp_path / "masks"
+    assert subprocess.check_output([EXAMPLES / "test.sh", *arguments], **settings).startswith("miou on val: ")
+    assert len(list((tmp_path / "masks").glob("*.png"))) == 8

@@ -1,0 +1,55 @@
+import os
+import sys
+
+import pytest
+import torch
+from torch import distributed
+
+from tests.distillation.nets import batch, pair, same, snapshot
+from visdistill.distillation import DIST, PKD, Distiller, Holistic, LossAware
+
+
+def gathering():
+    student, teacher = pair()
+    return Distiller(
+        student.eval(), teacher, [DIST(gather=True), PKD("last", gather=True)], batch()[0], task_weight=0
+    )
+
+
+def work(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    images, labels = (tensor[2 * rank : 2 * rank + 2] for tensor in batch(rows=4))
+    distiller = gathering()
+    wrapped = torch.nn.parallel.DistributedDataParallel(distiller)
+    wrapped(images, labels).loss.backward()
+
+    adversarial = Distiller(
+        *pair(seed=rank),
+        [Holistic(width=4)],
+        images,
+        criterion=lambda *_: torch.tensor(3.0 * rank),
+        loss_aware=LossAware(every=1, feature="holistic"),
+    )
+    adversarial(images, labels)
+    adversarial.advance()
+    result = {
+        "gradients": [weight.grad for weight in distiller.parameters()],
+        "critic": snapshot(adversarial.terms[0].opponent.critic),
+        "task_weight": adversarial.weights["task"],
+    }
+    torch.save(result, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named as on Linux")
+def test_two_ranks_get_the_whole_batchs_gradient_and_stay_in_step(tmp_path):
+    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    whole = gathering()
+    whole(*batch(rows=4)).loss.backward()
+    torch.testing.assert_close(
+        first["gradients"], [weight.grad for weight in whole.parameters()], atol=1e-4, rtol=1e-3
+    )
+    assert same(first["critic"], second["critic"])
+    assert first["task_weight"] == second["task_weight"] == 0.95
