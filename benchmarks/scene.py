@@ -54,7 +54,8 @@ def main(scratch: Path) -> bool:
     )
     save_model(create_model("mobile/mobilenetv3_large_100", card, weights="none"), scratch / "model")
     print(
-        f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | ---: | ---: |"
+        f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | "
+        f"---: | ---: |"
     )
     peaks = []
     for side in map(int, sys.argv[1:] or (5000, 10_000, 20_000)):

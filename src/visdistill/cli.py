@@ -58,7 +58,7 @@ def command(schema: type[BaseModel] | None = None) -> Callable[[Any], Any]:
 def _flag(name: str, field: Any) -> inspect.Parameter:
     # The schema parses everything but plain numbers, switches and choices, so those others stay text.
     plain = field.annotation in (int, float, bool) or get_origin(field.annotation) is Literal
-    kind = Annotated[
+    kind: Any = Annotated[
         (field.annotation if plain else str) | None, Parameter(help=field.description, group="Settings")
     ]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)

@@ -119,7 +119,7 @@ def test_the_command_line_prints_json_alone_and_errors_without_a_traceback(stree
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from visdistill.cli import main; main(['run', '--help']); assert 'torch' not in sys.modules"
+    code = "from visdistill.cli import *; main(['run', '--help']); assert 'torch' not in sys.modules"
     assert "--label-fraction" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 

@@ -15,7 +15,7 @@ from visdistill.models.model import Model
 def layers(
     model: ModelSpec, teacher: ModelSpec | None = None, *, trust: Sequence[str] = (), **options: Any
 ) -> str:
-    """A model's taps with their shapes. With a teacher, `model` is the student, and each role's pairs follow."""
+    """A model's taps with their shapes. With a teacher, also the teacher's, and each role's pairs."""
     student = _open(model, options, trust)
     if teacher is None:
         return "\n".join(map(str, list_layers(student, _example(student))))

@@ -17,7 +17,7 @@ def load(
 ) -> Model | OnnxModel:
     """A model in eval mode that takes raw pixels N×C×H×W, and gives logits or `Detections`.
 
-    Its `card` names the classes and bands. `module` is your own network, for a folder that was trained from one.
+    Its `card` names the classes and bands. `module` is your own network, if the folder came from one.
     """
     if module is not None:
         return place(load_model(model, module=module), choose_device(device))

@@ -76,7 +76,8 @@ def _require_separate_outputs(items: list[ImageItem], out: Path, task: Task) -> 
         target = mask_path(item, out).resolve()
         if target in owners:
             raise UserError(
-                f"The mask of {item.path} would replace {owners[target]} or its mask, {target}. Rename one, or choose another --out."
+                f"The mask of {item.path} would replace {owners[target]} or its mask, {target}. Rename "
+                f"one, or choose another --out."
             )
         owners[target] = item.path
 

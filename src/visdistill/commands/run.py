@@ -59,7 +59,7 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     announce(
         job,
         [
-            describe("Teacher", teacher, tuning and tuning.steps),
+            describe("Teacher", teacher, tuning.steps if tuning else None),
             describe("Baseline and student", start, baseline.steps),
             *preview.describe(),
         ],
@@ -82,8 +82,10 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     notes = teachers.doubts(job, evidence.scores["teacher"], evidence.scores["baseline"])
     if teacher_labels:
         notes.append(
-            f"The teacher learned from {len(teacher_labels):,} labelled images. The baseline and the student had "
-            f"the labels of {len(job.labelled):,}; for the others, the student had only the teacher's answers."
+            f"The teacher learned from {len(teacher_labels):,} labelled images. The baseline and the "
+            f"student had "
+            f"the labels of {len(job.labelled):,}; for the others, the student had only the teacher's "
+            f"answers."
         )
     student = distillation(job, start, teacher)
     seconds = fit(job, student, out / "student", "Student")

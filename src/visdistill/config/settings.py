@@ -117,4 +117,4 @@ class Inference(Opening):
     scales: Scales = (1.0,)
     """Average over these magnifications: 0.75,1,1.25 (segmentation)."""
     window: SizeText | None = None
-    """HxW: slide a window of this size, overlapping by a third (segmentation). Default: only on large scenes."""
+    """HxW: slide a window that overlaps by a third (segmentation). Default: only on large scenes."""

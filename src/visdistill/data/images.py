@@ -66,7 +66,7 @@ class ImageItem(Item):
 
 
 def find_images(path: Path | str, bands: Bands | None = None, nodata: float | None = None) -> list[ImageItem]:
-    """The image at `path`, or those below it. `bands` and `nodata` read them as a model's training images were."""
+    """The image at `path`, or those below it. `bands` and `nodata` read them as a model learned them."""
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")

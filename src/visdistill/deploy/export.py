@@ -42,7 +42,7 @@ def export_onnx(model: Model, path: Path, examples: Sequence[Tensor], raw: bool 
         raise UserError(f"--raw is for detectors. A {task.name} model's output is raw already.")
     picked = pick_bands(model.card.bands, model.incoming_bands)
     examples = [image[:, picked] for image in examples]
-    plain = copy.deepcopy(model).cpu().eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    plain = copy.deepcopy(model).cpu().eval()
     plain.autocast_dtype = None
     plain.read_from(model.card.bands)
     graph = _Graph(plain, "raw" if raw else "forward").eval()
@@ -57,7 +57,8 @@ def export_onnx(model: Model, path: Path, examples: Sequence[Tensor], raw: bool 
     except (torch.onnx.OnnxExporterError, _Mismatch):
         height, width = first.shape[2:]
         warn(
-            f"{model.card.architecture} cannot be exported for any image size. The file takes {height}x{width}."
+            f"{model.card.architecture} cannot be exported for any image size. The file takes "
+            f"{height}x{width}."
         )
         try:
             _write(

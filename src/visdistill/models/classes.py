@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import cache
 
 from visdistill.errors import UserError, suggest
@@ -35,7 +36,7 @@ def imagenet_classes(subset: str = "imagenet-1k") -> list[str]:
 
 
 def match_classes(
-    wanted: list[str], offered: list[str], renames: dict[str, str | list[str]] | None = None
+    wanted: list[str], offered: list[str], renames: Mapping[str, str | list[str]] | None = None
 ) -> list[list[int]]:
     """For each wanted class, the indices of the offered classes that mean it; none if in doubt.
 
@@ -80,7 +81,7 @@ def _shared_lemmas(names: list[str]) -> set[str]:
 
 
 def _renamed(
-    wanted: list[str], offered: list[str], renames: dict[str, str | list[str]]
+    wanted: list[str], offered: list[str], renames: Mapping[str, str | list[str]]
 ) -> dict[int, list[int]]:
     matches = {}
     for name, others in renames.items():

@@ -28,7 +28,7 @@ from visdistill.tasks.task import Hardware, Piece, Predictor, Task
 
 _AUXILIARY_WEIGHT = 0.4
 _LOSS_STRIDE = 4
-"""Coarser logits are enlarged to this stride for the loss, so that they learn where in a cell an edge lies."""
+"""Coarser logits are enlarged to this stride for the loss, to learn where in a cell an edge lies."""
 _LARGEST_WHOLE_IMAGE = 2048 * 1024
 _SMALLEST_TILE = 512
 
@@ -43,7 +43,8 @@ class Segmentation(Task):
 
     def defaults(self, data: Catalog, hardware: Hardware) -> dict[str, Any]:
         gpu = hardware == "gpu"
-        # A scene's pixels have a ground size that must stay. A photo's don't, and a crop should show much of it.
+        # A scene's pixels have a ground size that must stay. A photo's don't, and a crop should show
+        # much of it.
         max_side = None if data.scenes else 2048 if gpu else 640
         size = within(typical_size(data), max_side)
         return {

@@ -1,4 +1,4 @@
-"""The one training loop: teacher, baseline and student of every task. A baseline is a student with no terms."""
+"""The one training loop: teacher, baseline and student of every task."""
 
 import math
 import time
@@ -30,7 +30,8 @@ class Trainer:
         self.model, self.distiller, self.optimisation = model, distiller, optimisation
         self.device = model.mean.device
         self.optimizer = optimisation.build(distiller.parameters(), model.encoder_parameters())
-        # Precision belongs to each model, and an Accelerator's is one for the whole process: we scale ourselves.
+        # Precision belongs to each model, and an Accelerator's is one for the whole process: we scale
+        # ourselves.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=model.autocast_dtype == torch.float16)
         self.accelerator = Accelerator(device_placement=False)
         self.module = self.accelerator.prepare(distiller)
@@ -59,9 +60,10 @@ class Trainer:
         checkpoint_seconds: float,
         review: Callable[[int, dict[str, Any], Batch], float | None],
     ) -> float:
-        """Trains to the last step, from the checkpoint in `out` if there is one, and returns the seconds it took.
+        """Trains to the last step, from any checkpoint in `out`, and returns the seconds it took.
 
-        `review(the last line's step, line, batch)` follows each log line, outside the clock; it may return a score to log.
+        `review(the last line's step, line, batch)` follows each log line, outside the clock, and may
+        return a score to log.
         """
         steps = self.optimisation.steps
         parts = {"distiller": self.distiller, "optimizer": self.optimizer, "scaler": self.scaler}

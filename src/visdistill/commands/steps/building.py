@@ -86,7 +86,8 @@ def feed(model: Model | OnnxModel, bands: list[str], eight_bit: bool, source: ob
     if eight_bit != model.card.eight_bit:
         depths = {True: "8-bit", False: "16-bit or float"}
         raise UserError(
-            f"{source} has {depths[eight_bit]} pixels, but the model learned from {depths[not eight_bit]} ones. "
+            f"{source} has {depths[eight_bit]} pixels, but the model learned from "
+            f"{depths[not eight_bit]} ones. "
             "Convert the images as the training images were, or train a model on this depth."
         )
     try:
@@ -126,7 +127,7 @@ def answer_for(model: Model | OnnxModel, classes: list[str], renames: dict[str, 
 
 
 def predictor_for(model: Model | OnnxModel, data: Catalog | None = None, **averaging: Any) -> Predictor:
-    """With `data`, it answers in that data's class order, followed by any classes that only the model knows."""
+    """With `data`, its classes are that data's, followed by any that only the model knows."""
     card, task = model.card, TASKS[model.card.task]
     known = card.subset if card.subset is not None else {name: [i] for i, name in enumerate(card.classes)}
     names, sets = list(known), list(known.values())

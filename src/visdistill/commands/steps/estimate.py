@@ -25,15 +25,18 @@ def announce(job: Job[Any], lines: list[str], seconds: float) -> None:
     data, settings = job.data, job.settings
     say(f"Plan for {job.name}: {data.task}, {len(data.classes)} classes, bands {', '.join(data.bands)}")
     say(
-        f"  Images: {len(job.labelled):,} labelled, {len(job.unlabelled):,} unlabelled, {len(data.splits['val']):,} to validate"
+        f"  Images: {len(job.labelled):,} labelled, {len(job.unlabelled):,} unlabelled, "
+        f"{len(data.splits['val']):,} to validate"
     )
     say(
-        f"  Batches of {settings.batch_size} at {settings.size[0]}x{settings.size[1]} on {job.device}, seed {settings.seed}"
+        f"  Batches of {settings.batch_size} at {settings.size[0]}x{settings.size[1]} on {job.device}, "
+        f"seed {settings.seed}"
     )
     for line in lines:
         say(f"  {line}")
     say(
-        f"  Estimated training time: {f'{seconds / 60:.0f} minutes' if seconds > 90 else f'{seconds:.0f} seconds'}"
+        f"  Estimated training time: "
+        f"{f'{seconds / 60:.0f} minutes' if seconds > 90 else f'{seconds:.0f} seconds'}"
     )
 
 

@@ -69,7 +69,9 @@ class Evidence:
                 unlabelled=len(job.unlabelled),
             ),
             latency=LatencyConditions(
-                device=str(job.device), threads=torch.get_num_threads(), input_size=image.shape[2:]
+                device=str(job.device),
+                threads=torch.get_num_threads(),
+                input_size=(image.shape[2], image.shape[3]),
             ),
             models={role: self._model_record(role, image) for role in self.models},
             **story,

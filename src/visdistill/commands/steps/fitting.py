@@ -89,7 +89,7 @@ def _encoder_rate(settings: Training, model: Model) -> float:
 
 
 class _Review:
-    """Scores and health checks along the way. They never choose a checkpoint: the last step's weights count."""
+    """Scores and health checks along the way. They never choose a checkpoint."""
 
     def __init__(self, job: Job[Any], lesson: Lesson, label: str) -> None:
         self.job, self.lesson, self.label = job, lesson, label
@@ -114,7 +114,8 @@ class _Review:
         for module, training in modes.items():
             module.training = training
         say(
-            f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on {len(self.items)} images"
+            f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on "
+            f"{len(self.items)} images"
         )
         self.score = scores.score
         return scores.score

@@ -69,7 +69,7 @@ def plan(
     trust: Sequence[str],
     options: dict[str, Any],
 ) -> Job[S]:
-    """Task defaults, then the recipe, the config file and the options; or the plan that `out` holds already."""
+    """Task defaults, then the recipe, the config file and the options; or the plan that `out` holds."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UserError(
             "The commands train in one process. Start them without torchrun or accelerate launch."
@@ -116,7 +116,8 @@ def plan(
     for spec in (getattr(asked, key, "") for key in ("model", "teacher", "student")):
         if spec.startswith("py:") and spec[3:] not in job.trust:
             raise UserError(
-                f"A settings file names {spec}, which runs that code. If you trust it, add --trust {spec[3:]}."
+                f"A settings file names {spec}, which runs that code. If you trust it, add --trust "
+                f"{spec[3:]}."
             )
     job.inputs = _fingerprints(job)
     if frozen:

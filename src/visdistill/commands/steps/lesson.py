@@ -65,6 +65,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         raise UserError(f"Recipe {recipe.name} is for {' and '.join(recipe.tasks)}, not {job.task.name}.")
     batches, steps = _batches(job, student, with_unlabelled=True), job.steps(settings.epochs)
     subset = teacher.card.subset
+    class_map = ([[job.data.classes.index(name)] for name in subset], [*subset.values()]) if subset else None
     distiller = Distiller(
         student,
         teacher,
@@ -72,7 +73,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         batches.view(0).images[:2].to(job.device),
         criterion=partial(job.task.loss, student),
         task_weight=recipe.task_weight,
-        class_map=subset and ([[job.data.classes.index(name)] for name in subset], list(subset.values())),
+        class_map=class_map,
         total_steps=steps,
         loss_aware=recipe.loss_aware,
         ignore_index=IGNORE,
@@ -147,7 +148,8 @@ def _choose_cache(job: Job[DistillSettings], lesson: Lesson, teacher: Model) -> 
     warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade
     if settings.cache == "warp" and not warpable:
         raise UserError(
-            "--cache warp is for a segmenter's logits and feature maps, without attention terms or `degrade`. "
+            "--cache warp is for a segmenter's logits and feature maps, without attention terms or "
+            "`degrade`. "
             "Use --cache views, off or auto."
         )
     views = job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW)

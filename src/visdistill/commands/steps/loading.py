@@ -52,7 +52,7 @@ def open_with_data(
 def open_without_data(
     spec: ModelSpec, settings: Opening, trust: Sequence[str], trained: bool = True
 ) -> Model | OnnxModel:
-    """A model that does not describe itself is taken for one of RGB images, and of the first task it can do."""
+    """A model that does not describe itself is taken to be for RGB, and for the first task it can do."""
     model = _stored(spec, settings, trust)
     failures: dict[str, None] = {}
     for task in [settings.task] if settings.task else list(TASKS):

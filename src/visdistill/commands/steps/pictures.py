@@ -26,7 +26,7 @@ def compare(
     task: Task, predictors: Mapping[str, Predictor], item: Item, bands: list[str], side: int
 ) -> dict[str, Image.Image]:
     """The input, its labels if it has any, and each model's answer. Of a large scene, the first block."""
-    panels = {}
+    panels: dict[str, Image.Image] = {}
     for role, predictor in predictors.items():
         _, _, sample, prediction = next(predictions(task, predictor, [item], "Drawing"))
         if not panels:

@@ -47,7 +47,8 @@ def require_knowledge(job: Job[DistillSettings], teacher: Model) -> None:
     if teacher.card.subset == {}:
         first = job.data.classes[0]
         raise UserError(
-            f"The teacher {name} knows none of the data's classes. Pair them with --class-map {first}=ITS_NAME, "
+            f"The teacher {name} knows none of the data's classes. Pair them with --class-map "
+            f"{first}=ITS_NAME, "
             f"or use `visdistill run`, which fine-tunes it. {suggest(first, teacher.card.classes)}"
         )
 
@@ -58,7 +59,8 @@ def doubts(job: Job[DistillSettings], teacher: Scores, baseline: Scores | None =
     if teacher.score <= min(_NEAR_CHANCE * job.task.chance(job.data), job.task.chance(job.data) + 10):
         found.append(
             f"The teacher scores {teacher.score:.1f} {teacher.metric}, which is near chance. Likely causes: "
-            "untrained or wrong weights, another class order, or other bands or normalisation than it learned with."
+            "untrained or wrong weights, another class order, or other bands or normalisation than it "
+            "learned with."
         )
     elif baseline and teacher.score <= baseline.score:
         found.append(
@@ -76,6 +78,7 @@ def caveats(job: Job[DistillSettings], teacher: Model) -> list[str]:
         return []
     return [
         f"The teacher was not fine-tuned: it answers for {len(teacher.card.subset)} of its own "
-        f"{len(teacher.card.classes):,} classes. If these images come from the data that it or the student was "
+        f"{len(teacher.card.classes):,} classes. If these images come from the data that it or the "
+        f"student was "
         "pretrained on, the models have seen them, and the scores are optimistic."
     ]
