@@ -9,7 +9,13 @@ from visdistill.data.catalog import Catalog, Item
 from visdistill.data.checking import splitting
 from visdistill.data.checking.bands import Bands, choose_bands
 from visdistill.data.checking.labels import RESOLVERS, Resolved
-from visdistill.data.checking.oddities import CheckedImage, report_copies, report_gaps, report_turned_labels
+from visdistill.data.checking.oddities import (
+    CheckedImage,
+    report_copies,
+    report_gaps,
+    report_mixed_scales,
+    report_turned_labels,
+)
 from visdistill.data.checking.survey import Findings, Surveyed, digest_of
 from visdistill.data.draft import UNLABELLED, Draft, Entry
 from visdistill.data.finding.class_lists import ClassList
@@ -50,6 +56,7 @@ def assemble(
     made = bool(splits["train"]) and not splits["val"]
     items = _make_validation(draft, splits, settings, scenes) if made else {}
     report_turned_labels(draft, images, settings)
+    report_mixed_scales(draft, images)
     report_copies(draft, splits)
     report_gaps(draft, splits, classes.names, source, cut=bool(items))
     others = [_image(e, found, _NO_LABEL, bands, settings) for e, found in surveyed if e.split == UNLABELLED]

@@ -1,5 +1,6 @@
 """One list of bands, and one depth, for all images of a data set."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from visdistill.data.reading.header import GREY, RGB, Header
 from visdistill.data.reading.scenes import band_name
 from visdistill.data.reading.text import listing
 from visdistill.errors import UserError, suggest
+
+_PLACE = re.compile(r"([0-9]+) of ([0-9]+)")
 
 
 def channels_for(header: Header, wanted: Sequence[str]) -> tuple[int, ...]:
@@ -31,7 +34,7 @@ def channels_for(header: Header, wanted: Sequence[str]) -> tuple[int, ...]:
 class Bands:
     names: list[str]
     stored: list[str]
-    """What the files call the same bands."""
+    """What the files call the same bands or, if they give no names, where they have them: `3 of 4`."""
     eight_bit: bool
 
     def channels(self, header: Header) -> tuple[int, ...]:
@@ -40,9 +43,16 @@ class Bands:
             raise UserError(
                 f"It is {depths[0]}, but most training images are {depths[1]}. Save all on one scale."
             )
-        if header.named and set(self.names) <= set(header.bands):
+        own = set(header.bands)
+        # `band_names` may correct the files' own names, so those come first.
+        if header.named and set(self.names) <= own and not set(self.stored) <= own:
             return channels_for(header, self.names)
-        return channels_for(header, self.stored)
+        places = [match for name in self.stored if (match := _PLACE.fullmatch(name))]
+        if len(places) < len(self.stored):
+            return channels_for(header, self.stored)
+        if header.named or any(int(place[2]) != len(header.bands) for place in places):
+            return channels_for(header, self.names)
+        return tuple(int(place[1]) - 1 for place in places)
 
 
 def choose_bands(draft: Draft, headers: list[tuple[Entry, Header]], settings: Settings) -> Bands:
@@ -75,6 +85,9 @@ def choose_bands(draft: Draft, headers: list[tuple[Entry, Header]], settings: Se
     places = [_place(name, names) for name in chosen or names]
     if len(set(places)) < len(places):
         raise UserError("`bands` names a band twice. Name each once.")
+    # The order of these files says nothing about that of a file with other or named bands.
+    if not usual.named and tuple(names) != stored:
+        stored = tuple(f"{place + 1} of {len(stored)}" for place in range(len(stored)))
     return Bands([names[i] for i in places], [stored[i] for i in places], eight_bit)
 
 

@@ -33,7 +33,7 @@ def mask_classes(
         counted.append((entry.label_file or entry.name, dict(counts)))
     drawn = any(isinstance(entry.label, Shapes) for entry, _ in masks[:1])
     if drawn:
-        meanings = _drawn_meanings(draft, counted, given, names)
+        meanings, own_ids = _drawn_meanings(draft, counted, given, names)
     elif draft.codes:
         meanings = draft.codes | dict.fromkeys(values)
         for file, own in counted:
@@ -49,7 +49,9 @@ def mask_classes(
             draft, counted, given, None if ignore is None or (names and not values) else values, nodata
         )
     classes = by_key(without_void_classes(draft, meanings, None if ignore is None else names))
-    if by_colour or drawn:
+    if drawn and len(ids := {own_ids.get(name, 0): name for name in classes.names}) == len(classes.names):
+        classes.ids = list(ids)
+    elif by_colour or drawn:
         classes.ids = list(range(len(classes.names)))
     elif draft.codes:
         classes.ids = [draft.classes[name] for name in classes.names]
@@ -101,8 +103,8 @@ def _key(code: int, found: Findings, by_colour: bool) -> int:
 
 def _drawn_meanings(
     draft: Draft, counted: list[tuple[str, dict[int, int]]], given: ClassList | None, ignore: set[str]
-) -> Meanings:
-    """Shapes carry names, which are matched like those of boxes. The background comes first."""
+) -> tuple[Meanings, dict[str, int]]:
+    """Shapes carry names and perhaps ids, which are matched like those of boxes. The background is first."""
     files = {code: file for file, counts in counted for code in counts}
     drawn = {code: name for code, name in draft.codes.items() if code and name}
     named = match_names(
@@ -113,7 +115,8 @@ def _drawn_meanings(
     spare = max(draft.codes, default=0) + 1
     # Values that no mask holds give every listed class its place in the order.
     meanings: Meanings = {0: background, **dict(enumerate(named.names, start=spare))}
-    return meanings | {
+    meanings |= {
         code: None if named.indices[name] == IGNORE else named.names[named.indices[name]]
         for code, name in drawn.items()
     }
+    return meanings, dict(zip(named.names, named.ids, strict=True))

@@ -67,7 +67,9 @@ def _is_smoothed_binary(totals: Counter[int]) -> bool:
         return False
     dark, light = ([count for value, count in totals.items() if abs(value - end) < 24] for end in (0, 255))
     # Class indices with a void of 255 have no near-white values, and no dark ones as rare as noise.
-    return len(light) > 1 and bool(dark) and sum(dark) + sum(light) > 0.8 * totals.total()
+    # Nor are a few codes such as 250 or 254 beside them a blur, which has many values or few pixels.
+    blurred = len(light) > 3 or 2 * totals[255] > totals.total() - totals[0]
+    return blurred and len(light) > 1 and bool(dark) and sum(dark) + sum(light) > 0.8 * totals.total()
 
 
 def _usual_void(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import median
 
 from visdistill.data.checking.labels import Resolved
 from visdistill.data.checking.survey import Findings
@@ -33,6 +34,21 @@ def report_turned_labels(draft: Draft, images: list[CheckedImage], settings: Set
                 image.item.name,
                 "Its size cannot show whether its label was made before the EXIF rotation, as that of "
                 f"{turned[0].item.name} was. If so, write `labels_on: stored` in the dataset YAML.",
+            )
+
+
+def report_mixed_scales(draft: Draft, images: list[CheckedImage]) -> None:
+    """Reflectances from 0 to 1 among integers up to 10,000 would look black."""
+    floats, integers = ([i for i in images if i.found.header.floating == kind] for kind in (True, False))
+    if floats and integers:
+        small, large = (
+            median(sum(i.found.squares) / i.found.pixels for i in own) ** 0.5 for own in (floats, integers)
+        )
+        if large > 100 * small:
+            draft.error(
+                min(floats, integers, key=len)[0].item.name,
+                f"{len(floats):,} images hold floats near {small:.2g}, and {len(integers):,} hold integers "
+                f"near {large:.0f}. Save all on one scale.",
             )
 
 

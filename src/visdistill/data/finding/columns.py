@@ -12,6 +12,7 @@ from visdistill.errors import UserError, suggest
 from visdistill.structures import TaskName
 
 BOX_SIDES = ("xmin", "ymin", "xmax", "ymax")
+_CORNER_AND_SIZE = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data_set", "dataset", "is_valid", "is_val")
 _FILE_COLUMN = re.compile(r"file|image|img|path|photo|^id")
 _SAMPLED_ROWS = 200
@@ -95,6 +96,12 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
     sides = [key.replace("_", "") for key in keys]
     for names in (BOX_SIDES, ("x1", "y1", "x2", "y2")):
         table.corners = [sides.index(name) for name in names] if set(names) <= set(sides) else table.corners
+    for names in _CORNER_AND_SIZE:
+        if not table.corners and set(names) <= set(sides):
+            raise UserError(
+                f"Its columns {', '.join(names)} may give a box by its corner or by its centre. "
+                f"Write the columns {', '.join(BOX_SIDES)}, or remove them to classify whole images."
+            )
     columns = {column: {row[column] for _, row in table.rows} - {""} for column in range(table.width)}
     others = [c for c in columns if columns[c] and c not in (table.image, table.split, *table.corners)]
     # A column without a heading, among headed ones, holds the row numbers that pandas writes.

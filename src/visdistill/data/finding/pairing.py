@@ -44,6 +44,9 @@ _KEYS: list[Key] = [
 
 def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]], list[File], list[File]]:
     """The pairs in the images' order, the images without a label, and the labels without an image."""
+    # One scene and one label raster belong together, whatever their names. Their grids are compared later.
+    if len(images) == len(labels) == 1 and labels[0].suffix in (".tif", ".tiff"):
+        return [(images[0], labels[0])], [], []
     found: dict[str, File] = {}
     single_images, single_labels = images, labels
     image_places, label_places = ({_place(file.folder) for file in files} for files in (images, labels))

@@ -1,6 +1,9 @@
 """A folder of images for each class."""
 
+from pathlib import Path
+
 from visdistill.data.draft import UNLABELLED, Draft, Entry
+from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File, shared_depth
 from visdistill.data.finding.folder import Folder
 from visdistill.data.finding.naming import plain_words, split_named
@@ -14,7 +17,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     if task not in (None, "classification"):
         return None
     draft = Draft("classification", "class folders")
-    placed = _place(folder.images)
+    placed = _place(_scenes(folder.images))
     names = {tidy(below[0]) for _, _, below in placed if below}
     if not names or (task is None and (len(names) < 2 or {*map(str.lower, names)} & _NOT_CLASSES)):
         return None
@@ -35,6 +38,15 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     if not all(name.isdecimal() for name in trained):
         draft.classes = {name: index for index, name in enumerate(trained)}
     return draft
+
+
+def _scenes(files: list[File]) -> list[File]:
+    """Joins band files, unless that would merge classes such as `red` and `green`, or empty their folders."""
+    scenes = join_bands(files)
+    before, after = ({file.folder for file in own} for own in (files, scenes))
+    return (
+        scenes if len(after) > 1 and all(split_named(Path(f).name) is None for f in after - before) else files
+    )
 
 
 def _place(files: list[File]) -> list[tuple[File, str | None, list[str]]]:

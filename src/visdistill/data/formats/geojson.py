@@ -72,10 +72,11 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     draft = Draft(task or "segmentation", "scenes with GeoJSON polygons")
     images = join_bands(folder.photos)
     pairs, single_images, single_files = pair(images, files)
+    seen: dict[str, set[str]] = {}
     if pairs:
         for image, file in pairs:
             with draft.reading(file.name):
-                layer = _layer(draft, file, folder.settings.column, "foreground")
+                layer = _layer(draft, file, folder.settings.column, "foreground", seen)
                 _add(draft, image, [layer])
                 _check_used(draft, layer)
         report_singles(draft, single_images, single_files, "GeoJSON file")
@@ -84,7 +85,9 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     for file in files:
         with draft.reading(file.name):
             layers.append(
-                _layer(draft, file, folder.settings.column, "_".join(plain_words(file.stem)) or "foreground")
+                _layer(
+                    draft, file, folder.settings.column, "_".join(plain_words(file.stem)) or "foreground", {}
+                )
             )
     for image in images:
         own = [
@@ -115,6 +118,11 @@ def _add(draft: Draft, image: File, layers: list[_Layer], *, shared: bool = Fals
             "If it is all background, give it an empty GeoJSON file.",
         )
         return
+    if len({split_of_annotations(file) for file in touching} - {None}) > 1:
+        raise UserError(
+            f"It has polygons of several splits ({listing(file.name for file in touching)}), but a scene "
+            "belongs to one. Cut it into a scene for each, or put the polygons in one file."
+        )
     polygons = [polygon for _, own in by_layer for polygon in own]
     file = touching[0] if touching else layers[0].file
     entry = Entry(
@@ -130,6 +138,8 @@ def _add(draft: Draft, image: File, layers: list[_Layer], *, shared: bool = Fals
             [Box(name, tuple(np.clip(bounds_of(rings[0]), 0, edges).tolist())) for name, rings in polygons]
         )
     else:
+        # Features have no order, and a lake must stay visible in the forest around it.
+        polygons.sort(key=lambda polygon: -np.ptp(polygon[1][0], axis=0).prod())
         entry.label = Shapes([Polygon(rings, draft.code_of(name)) for name, rings in polygons])
     draft.entries.append(entry)
 
@@ -141,13 +151,15 @@ def _check_used(draft: Draft, layer: _Layer) -> None:
         )
 
 
-def _layer(draft: Draft, file: File, column: str | None, default_name: str) -> _Layer:
+def _layer(
+    draft: Draft, file: File, column: str | None, default_name: str, seen: dict[str, set[str]]
+) -> _Layer:
     document = read_json(file.path)
     features = document.get("features", [document])
     # Only the code is passed on: GDAL would fetch a CRS that is given as a URL.
     code = re.search(r"EPSG\D{1,8}?([0-9]{4,6})", str(document.get("crs")), re.IGNORECASE)
     layer = _Layer(file, CRS.from_epsg(int(code[1])) if code else None)
-    column = _column(features, column)
+    column = _column(features, column, seen)
     flat = 0
     for place, feature in enumerate(features, start=1):
         value = (feature.get("properties") or {}).get(column) if column else default_name
@@ -174,12 +186,16 @@ def _polygons(geometry: dict[str, Any]) -> list[Any]:
     )
 
 
-def _column(features: list[dict[str, Any]], given: str | None) -> str | None:
-    """The property that holds the class, or `None` if all polygons are of one class."""
-    values: dict[str, set[str]] = {}
+def _column(features: list[dict[str, Any]], given: str | None, seen: dict[str, set[str]]) -> str | None:
+    """The property that holds the class, or `None` if all polygons are of one class.
+
+    `seen` gathers each property's values over files, since one tile may well hold only one class.
+    """
+    values: dict[str, list[str]] = {}
     for feature in features:
         for key, value in (feature.get("properties") or {}).items():
-            values.setdefault(key, set()).add(str(value))
+            values.setdefault(key, []).append(str(value))
+            seen.setdefault(key, set()).add(str(value))
     keys = {fold(key): key for key in values}
     if given is not None:
         if fold(given) == "none" or not features:
@@ -189,10 +205,17 @@ def _column(features: list[dict[str, Any]], given: str | None) -> str | None:
         return keys[fold(given)]
     if known := [keys[name] for name in LABEL_COLUMNS if name in keys]:
         return known[0]
-    measures = re.compile(r"id$|^id|area|len|height|perimeter", re.IGNORECASE)
-    if others := [key for key, own in values.items() if len(own) > 1 and not measures.search(key)]:
+    if others := [key for key, own in values.items() if len(seen[key]) > 1 and _may_be_class(key, own)]:
         raise UserError(
             f"It is unclear whether the class is in the property {listing(map(repr, others))}. "
             "Name it with `column` in the dataset YAML, or write `column: none` for one class."
         )
     return None
+
+
+def _may_be_class(key: str, values: list[str]) -> bool:
+    """Measures are not, and nor is an id unless features share it."""
+    if re.search(r"id$|^id", key, re.IGNORECASE):
+        real = [value for value in values if value != "None"]
+        return 1 < len(set(real)) <= len(real) / 2
+    return not re.search(r"area|len|height|perimeter", key, re.IGNORECASE)

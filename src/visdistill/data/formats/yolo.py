@@ -55,7 +55,13 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
 def _backgrounds(draft: Draft, labelled: list[File], others: list[File]) -> tuple[list[File], list[File]]:
     """In YOLO an image without objects needs no file, but a folder without any file is just not labelled."""
     folders = {file.folder for file in labelled}
-    empty = [file for file in others if file.folder in folders and not file.looks_like_mask]
+    # Photos of face masks are named like masks, with or without a label file.
+    masked = {file.folder for file in labelled if file.looks_like_mask}
+    empty = [
+        file
+        for file in others
+        if file.folder in folders and (file.folder in masked or not file.looks_like_mask)
+    ]
     if empty:
         names = listing((file.name for file in empty), 5)
         draft.notes.append(f"{len(empty):,} images have no label file, so they count as background: {names}.")

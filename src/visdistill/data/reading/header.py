@@ -31,6 +31,7 @@ class Header:
     """Whether the band names are the file's own, rather than assumed from their number."""
     transparent: bool = False
     """Whether the file has a further, last band that only marks missing pixels."""
+    floating: bool = False
     block: Size | None = None
     crs: str | None = None
     transform: tuple[float, ...] | None = None
@@ -65,8 +66,8 @@ def crop(array: np.ndarray, window: Window | None) -> np.ndarray:
 
 
 def finite(pixels: np.ndarray) -> np.ndarray | None:
-    """C×H×W to H×W bool, or `None` where the type has no NaN."""
-    return np.isfinite(pixels).all(axis=0) if pixels.dtype.kind == "f" else None
+    """C×H×W to H×W bool, or `None` where the type has no NaN. The ends of float32 stand for nodata too."""
+    return (np.abs(pixels) < np.float32(3.4e38)).all(axis=0) if pixels.dtype.kind == "f" else None
 
 
 class FileError(UserError):

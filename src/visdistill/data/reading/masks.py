@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from PIL import Image
+from rasterio.enums import MaskFlags
 
 from visdistill.data.reading.header import Header, blaming, crop
 from visdistill.data.reading.pictures import open_picture, orientation_of, turn_upright
@@ -54,8 +56,7 @@ class MaskFile(Mask):
         with blaming(self.path):
             if driver := driver_for(self.path):
                 with open_scene(self.path, driver) as scene:
-                    codes = array_codes(scene.read(**window_of(scene, size, window)))
-                    return replace(codes, nodata=None if codes.in_colour else scene.nodata)
+                    return _scene_codes(scene, window_of(scene, size, window))
             if window is None:
                 return _decode(self.path)
             codes = _decode_for_windows(self.path, self.stamp())
@@ -103,6 +104,19 @@ def array_codes(bands: np.ndarray) -> Codes:
             raise UserError("It holds fractions, not class values. Resample masks by nearest neighbour only.")
         values = values.astype(np.int32)
     return Codes(values.astype(np.uint8) if values.dtype == bool else values)
+
+
+def _scene_codes(scene: Any, part: dict[str, Any]) -> Codes:
+    if scene.subdatasets and len(file_header(scene.name).bands) > scene.count:
+        raise UserError(
+            "It is a stack of several masks. Save each page, and its image, as a file of its own."
+        )
+    codes = array_codes(scene.read(**part))
+    if codes.in_colour:
+        return codes
+    if scene.mask_flag_enums[0] == [MaskFlags.per_dataset]:
+        return Codes(np.where(scene.read_masks(1, **part) > 0, codes.values.astype(np.int32), IGNORE))
+    return replace(codes, nodata=scene.nodata)
 
 
 def _decode(path: str) -> Codes:

@@ -21,6 +21,8 @@ from visdistill.structures import Size, Window
 
 warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 
+# Band arithmetic and conversions keep this value, but lose the tag that says what it means.
+_USUAL_NODATA = -9999
 _SYNONYMS = {
     "r": "red",
     "g": "green",
@@ -76,6 +78,7 @@ def scene_header(path: str, driver: Any) -> Header:
             size=scene.shape,
             bands=names,
             eight_bit=scene.dtypes[0] == "uint8",
+            floating=scene.dtypes[0].startswith("float"),
             driver=driver,
             named=named,
             transparent=transparent,
@@ -110,6 +113,8 @@ def read_scene(paths: Sequence[str], header: Header, window: Window | None, noda
                 elif scene.mask_flag_enums[0] == [MaskFlags.per_dataset]:
                     checks.append(scene.read_masks(1, **part) > 0)
                 missing = scene.nodata if nodata is None else nodata
+                if missing is None and pixels.dtype.kind in "if" and pixels.itemsize > 1:
+                    missing = _USUAL_NODATA
                 if missing is not None:
                     blank.append((missing, pixels == missing))
                 bands.append(_in_colour(scene, pixels[0]) if _has_palette(scene) else pixels)
