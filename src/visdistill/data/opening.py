@@ -19,6 +19,7 @@ from visdistill.data.finding.listing import list_source
 from visdistill.data.finding.settings import Settings
 from visdistill.data.finding.split_lists import apply_split_lists
 from visdistill.data.formats.recognition import recognise
+from visdistill.data.reading.text import listing
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
@@ -48,6 +49,7 @@ def open_data(
     draft = recognise(folder, task or folder.settings.task)
     apply_split_lists(draft, folder)
     _drop_repeats(draft)
+    _note_extra_bands(draft, folder)
     _add_unlabelled(draft, [*join_bands(folder.unlabelled), *extra])
     given = folder.classes or _classes_beside(folder, draft)
     surveyed = survey(draft, folder.settings, memo, threads=True)
@@ -72,6 +74,16 @@ def _drop_repeats(draft: Draft) -> None:
         draft.notes.append(f"{repeats:,} images are listed twice, and count once.")
     labelled = {entry.image for entry in first.values() if entry.split != UNLABELLED}
     draft.entries = [e for e in first.values() if e.split != UNLABELLED or e.image not in labelled]
+
+
+def _note_extra_bands(draft: Draft, folder: Folder) -> None:
+    if any(entry.image.bands for entry in draft.entries):
+        kept = {path for file in join_bands(folder.images) for path in file.source.paths}
+        labels = {entry.label_file for entry in draft.entries}
+        if extras := [f.name for f in folder.images if f.path not in kept and f.name not in labels]:
+            draft.notes.append(
+                f"Quality and preview files are no bands, and are left out: {listing(extras, 5)}."
+            )
 
 
 def _classes_beside(folder: Folder, draft: Draft) -> ClassList | None:

@@ -40,11 +40,7 @@ def match_names(
     ignored = {fold(str(name)) for name in (*ignore, *IGNORED_NAMES)}
     ids = {name: id_ for name, id_ in draft.classes.items() if fold(name) not in ignored}
     labels = [label for label in found if fold(label) not in ignored]
-    meaning = (
-        _given_meanings(given, {*ids, *labels}, ids, draft.labels_are_positions)
-        if given
-        else {name: name for name in ids}
-    )
+    meaning = _given_meanings(draft, given, {*ids, *labels}, ids) if given else {name: name for name in ids}
     loosely = {_loose(label): name for label, name in reversed(meaning.items())}
     for label in labels:
         if label in meaning:
@@ -100,17 +96,29 @@ def _loose(name: str) -> str:
 
 
 def _given_meanings(
-    given: ClassList, labels: set[str], ids: Mapping[str, int], positions: bool
+    draft: Draft, given: ClassList, labels: set[str], ids: Mapping[str, int]
 ) -> dict[str, str]:
     """The class of each label, in the order of the user's list."""
     names = [name for name in given.names if name not in IGNORED_NAMES]
+    positions = draft.labels_are_positions
     numbered = positions or (all(map(str.isdecimal, labels)) and not labels <= set(names))
     if given.keys:
         listed = set(names)
         by_id = {str(id_): name for name, id_ in ids.items() if name not in listed}
         meaning = {by_id.get(key, key): name for key, name in zip(given.keys, given.names, strict=True)}
+    elif numbered:
+        # A list that begins with the background counts from 0, whatever the labels are.
+        from_one = (
+            not positions
+            and "0" not in labels
+            and str(len(names)) in labels
+            and "background" not in fold(names[0])
+        )
+        if from_one:
+            draft.notes.append(f"The labels count from 1, so 1 is {names[0]!r}.")
+        meaning = {str(index): name for index, name in enumerate(names, start=from_one)}
     else:
-        meaning = {str(index): name for index, name in enumerate(names)} if numbered else {}
+        meaning = {}
     if not given.keys and not numbered:
         # LabelMe's lists begin with a background that no box or image has.
         names = [

@@ -2,14 +2,18 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Any
 
 from visdistill.data.checking.classes import Classes, by_key, match_names
 from visdistill.data.checking.mask_colours import colour_meanings
-from visdistill.data.checking.mask_values import Meanings, value_meanings, without_void_classes
+from visdistill.data.checking.mask_values import Meanings, totals_of, value_meanings, without_void_classes
 from visdistill.data.checking.survey import Findings, Surveyed
 from visdistill.data.draft import Draft
 from visdistill.data.finding.class_lists import ClassList, parse_colour
+from visdistill.data.finding.pairing import place_of
+from visdistill.data.reading.masks import WHITE, opacity
 from visdistill.data.reading.shapes import Shapes
 from visdistill.data.reading.text import fold, listing
 from visdistill.structures import IGNORE
@@ -23,8 +27,12 @@ def mask_classes(
     """The classes, and for each mask the class index of each value that it stores."""
     values, colours, names = _sorted_out(ignore or [])
     findings = [found for _, found in masks]
-    by_colour = not draft.codes and _read_by_colour(draft, findings, given)
-    keys = [{code: _key(code, found, by_colour) for code in found.counts} for found in findings]
+    flatten = _flattening(draft, masks)
+    by_colour = not draft.codes and _read_by_colour(draft, findings, given, flatten)
+    keys = [
+        {code: _key(flatten(code) if found.in_colour else code, found, by_colour) for code in found.counts}
+        for found in findings
+    ]
     counted = []
     for (entry, found), key in zip(masks, keys, strict=True):
         counts = Counter[int]()
@@ -46,9 +54,17 @@ def mask_classes(
     else:
         nodata = {found.mask_nodata for found in findings if found.mask_nodata is not None}
         meanings = value_meanings(
-            draft, counted, given, None if ignore is None or (names and not values) else values, nodata
+            draft,
+            counted,
+            given,
+            None if ignore is None or (names and not values) else values,
+            nodata,
+            sum(found.edge_greys for found in findings),
         )
     classes = by_key(without_void_classes(draft, meanings, None if ignore is None else names))
+    binary = len(classes.names) <= 2 or len(totals_of(counted)) <= 2
+    if binary and not draft.codes and not (given and (given.keys or given.colours)):
+        _report_folders_of_classes(draft, masks)
     if drawn and len(ids := {own_ids.get(name, 0): name for name in classes.names}) == len(classes.names):
         classes.ids = list(ids)
     elif by_colour or drawn:
@@ -72,8 +88,42 @@ def _sorted_out(ignore: list[Any]) -> tuple[set[int], set[int], set[str]]:
     return values, colours, names
 
 
-def _read_by_colour(draft: Draft, findings: list[Findings], given: ClassList | None) -> bool:
-    colours = {colour for found in findings if found.in_colour for colour in found.counts}
+def _report_folders_of_classes(draft: Draft, masks: Surveyed) -> None:
+    """Binary masks in masks/road and masks/car would merge, if the images are not sorted likewise."""
+    files = [(PurePosixPath(entry.name), PurePosixPath(entry.label_file or "")) for entry, _ in masks]
+    folders = {
+        place_of(str(mask.parent)): str(mask.parent)
+        for image, mask in files
+        if mask.parent.name != image.stem
+    }
+    if len(folders) > len({place_of(str(image.parent)) for image, _ in files}):
+        draft.error(
+            str(files[0][1]),
+            f"The binary masks are sorted into {listing(sorted(folders.values()))}, unlike their images, "
+            "so each folder may be a class. Merge them into masks with a value for each class. If all show "
+            "one class, write its values in the dataset YAML: `classes: {0: background, 255: object}`.",
+        )
+
+
+def _flattening(draft: Draft, masks: Surveyed) -> Callable[[int], int]:
+    """The plain colour of each colour code. What transparency means shows only across all masks."""
+    totals = totals_of([(entry.name, found.counts) for entry, found in masks if found.in_colour])
+    paints = {code & WHITE for code in totals if opacity(code)}
+    if max(totals, default=0) > WHITE and paints in ({0}, {WHITE}):
+        return lambda code: opacity(code) * _GREY
+    if 0 < totals[0] <= totals[255 << 24]:
+        draft.error(
+            next(entry.label_file or entry.name for entry, found in masks if 0 in found.counts),
+            "It has black paint, among other colours, on a transparent background, and both read as black. "
+            "Fill the background with a colour that no class has.",
+        )
+    return lambda code: code & WHITE
+
+
+def _read_by_colour(
+    draft: Draft, findings: list[Findings], given: ClassList | None, flatten: Callable[[int], int]
+) -> bool:
+    colours = {flatten(colour) for found in findings if found.in_colour for colour in found.counts}
     if any(colour != (colour & 0xFF) * _GREY for colour in colours):
         return True
     pairs = {pair for found in findings for pair in found.palette.items()}

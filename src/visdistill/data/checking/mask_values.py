@@ -26,16 +26,26 @@ def totals_of(masks: FileCounts) -> Counter[int]:
 
 
 def value_meanings(
-    draft: Draft, masks: FileCounts, given: ClassList | None, ignore: set[int] | None, nodata: set[int]
+    draft: Draft,
+    masks: FileCounts,
+    given: ClassList | None,
+    ignore: set[int] | None,
+    nodata: set[int],
+    edge_greys: int,
 ) -> Meanings:
-    """`ignore` is the user's choice, if any; `nodata` holds the values that the mask files tag as such."""
+    """`ignore` is the user's choice, if any; `nodata` holds the values that the mask files tag as such.
+
+    `edge_greys` counts the pixels that lie on a slope from black to white.
+    """
     totals = totals_of(masks)
     names = [name for name in given.names if name not in IGNORED_NAMES] if given else []
     meanings: Meanings
     if given and given.keys and all(key.lstrip("-").isdecimal() for key in given.keys):
         meanings = {int(key): name for key, name in zip(given.keys, given.names, strict=True)}
         void = {value for value in totals if value not in meanings and (value < 0 or value in {255, *nodata})}
-    elif len(names) <= 2 and _is_smoothed_binary(totals):
+    elif len(names) <= 2 and (
+        _is_smoothed_binary(totals) or (not ignore and _has_only_edge_greys(totals, edge_greys))
+    ):
         draft.warn(
             max(masks, key=lambda mask: len(mask[1]))[0],
             "The masks are black and white with blurred edges, as JPEG or resizing leaves them, "
@@ -70,6 +80,12 @@ def _is_smoothed_binary(totals: Counter[int]) -> bool:
     # Nor are a few codes such as 250 or 254 beside them a blur, which has many values or few pixels.
     blurred = len(light) > 3 or 2 * totals[255] > totals.total() - totals[0]
     return blurred and len(light) > 1 and bool(dark) and sum(dark) + sum(light) > 0.8 * totals.total()
+
+
+def _has_only_edge_greys(totals: Counter[int], edge_greys: int) -> bool:
+    greys = totals.total() - totals[0] - totals[255]
+    # Averaging leaves some greys off the slopes, where it thins out fine lines.
+    return any(24 <= value < 232 for value in totals) and edge_greys >= 0.8 * greys
 
 
 def _usual_void(

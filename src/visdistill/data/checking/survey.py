@@ -21,12 +21,12 @@ from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.settings import Settings
 from visdistill.data.items import read_mask
 from visdistill.data.reading.header import FileError, Header, blaming
-from visdistill.data.reading.masks import Mask
+from visdistill.data.reading.masks import WHITE, Codes, Mask, opacity
 from visdistill.data.reading.sources import stamp
 from visdistill.errors import UserError
 from visdistill.structures import Window
 
-_MEMO_FORMAT = 2
+_MEMO_FORMAT = 3
 _VALUES_AT_ONCE = 2**24
 _ENTRIES_A_JOB = 16
 
@@ -44,6 +44,8 @@ class Findings:
     mask_digest: str = ""
     counts: dict[int, int] = field(default_factory=dict)
     """Pixels of each stored mask value."""
+    edge_greys: int = 0
+    """Pixels on a slope from black to white."""
     in_colour: bool = False
     palette: dict[int, int] = field(default_factory=dict)
     mask_nodata: int | None = None
@@ -125,6 +127,7 @@ def _examine(entry: Entry, settings: Settings) -> Findings:
                 mask_digest.update(np.ascontiguousarray(codes.values).data)
                 counts.update(_count(codes.values if valid is None else codes.values[valid]))
                 _check_variety(len(counts), codes.in_colour)
+                found.edge_greys += _edge_greys(codes, counts)
     found.image_digest = image_digest.hexdigest()
     found.sums, found.squares = moments.T.tolist()
     if not np.isfinite(moments).all() or moments[:, 1].max() > 1e60:
@@ -142,6 +145,24 @@ def _examine(entry: Entry, settings: Settings) -> Findings:
         if codes.nodata is not None and math.isfinite(codes.nodata) and codes.nodata in counts:
             found.mask_nodata = int(codes.nodata)
     return found
+
+
+def _edge_greys(codes: Codes, counts: Counter[int]) -> int:
+    """How many pixels have both a darker and a lighter neighbour, in a mostly black and white mask."""
+    levels = codes.values
+    if len(counts) < 3:
+        return 0
+    if codes.in_colour:
+        levels = (opacity(levels) if max(counts) > WHITE else levels & 0xFF).astype(np.uint8)
+    elif not counts[255] or 2 * (counts[0] + counts[255]) < counts.total():
+        return 0
+    grey = (levels > 0) & (levels < 255)
+    if 2 * np.count_nonzero(grey) > grey.size:
+        return 0
+    rows, columns = np.nonzero(grey)
+    padded, own = np.pad(levels, 1, mode="edge"), levels[grey]
+    around = np.stack([padded[rows + down, columns + right] for down in range(3) for right in range(3)])
+    return int(((around.min(axis=0) < own) & (own < around.max(axis=0))).sum())
 
 
 def _check_variety(values: int, in_colour: bool) -> None:

@@ -23,25 +23,34 @@ _COLOURS = [
     "hh",
     "hv",
 ]
+# Landsat's and Sentinel-2's quality flags, previews and by-products, which are no measurements to learn from.
+_EXTRAS = "b?qa(?:_(?:pixel|radsat|aerosol|60))?|scl|tci|aot|wvp|(?<=st_)(?:[tud]rad|atran|emis|emsd|cdist)"
 _BAND = re.compile(
-    rf"(?:^|[_. -])(b(?:and)?_?[0-9]{{1,3}}a?|{'|'.join(_COLOURS)})(?:_[0-9]+m)?(?=$|[_. -])", re.IGNORECASE
+    rf"(?:^|[_. -])(?:s[rt]_)?(?:(b(?:and)?_?[0-9]{{1,3}}a?|{'|'.join(_COLOURS)})|{_EXTRAS})"
+    r"(?:_[0-9]+m)?(?=$|[_. -])",
+    re.IGNORECASE,
 )
+_EXTRA = "extra"
 
 
 def join_bands(images: list[File]) -> list[File]:
-    """Joins files that differ only in their band, as in `a_B02.tif`, `a/red.tif` or `nir/a.tif`."""
+    """Joins files that differ only in their band, as in `a_B02.tif`, `a/red.tif` or `nir/a.tif`.
+
+    A joined scene's quality and preview files are left out.
+    """
     scenes: dict[str, list[tuple[str, File]]] = defaultdict(list)
     for file in images:
         name, band = _without_band(file) if file.suffix in (".tif", ".tiff", ".jp2") else (file.name, "")
         scenes[name if band else file.path].append((band, file))
     joined = []
     for name, members in scenes.items():
-        bands, files = zip(*sorted(members, key=lambda member: _order(member[0])), strict=True)
+        own = [member for member in members if member[0] != _EXTRA] or members
+        bands, files = zip(*sorted(own, key=lambda member: _order(member[0])), strict=True)
         if len(files) > 1 and len(set(bands)) == len(bands) and _is_one_band(files[0]):
             source = ImageFiles(tuple(file.path for file in files), bands)
             joined.append(replace(files[0], name=name, band_files=source))
         else:
-            joined += files
+            joined += [file for _, file in members]
     return joined
 
 
@@ -51,7 +60,10 @@ def _without_band(file: File) -> tuple[str, str]:
     band = ""
     for index in (-1, -2):
         matches = list(_BAND.finditer(parts[index]))
-        if matches and band in ("", found := re.sub(r"^b(and)?_?(?=[0-9])", "b", matches[-1][1].lower())):
+        if matches and band in (
+            "",
+            found := re.sub(r"^b(and)?_?(?=[0-9])", "b", (matches[-1][1] or _EXTRA).lower()),
+        ):
             band = found
             parts[index] = (parts[index][: matches[-1].start()] + parts[index][matches[-1].end() :]).strip(
                 "_. -"

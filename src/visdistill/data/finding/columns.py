@@ -33,6 +33,8 @@ class Table:
     split: int | None = None
     one_hot: list[int] = field(default_factory=list)
     corners: list[int] = field(default_factory=list)
+    size: list[int] = field(default_factory=list)
+    """The columns of a height and a width."""
 
 
 def find_table(file: File, folder: Folder) -> Table | None:
@@ -96,6 +98,9 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
     sides = [key.replace("_", "") for key in keys]
     for names in (BOX_SIDES, ("x1", "y1", "x2", "y2")):
         table.corners = [sides.index(name) for name in names] if set(names) <= set(sides) else table.corners
+    for prefix in ("", "img", "image"):
+        if {f"{prefix}height", f"{prefix}width"} <= set(sides):
+            table.size = [sides.index(f"{prefix}height"), sides.index(f"{prefix}width")]
     for names in _CORNER_AND_SIZE:
         if not table.corners and set(names) <= set(sides):
             raise UserError(

@@ -1,11 +1,12 @@
 """Matching images with the label files that are named after them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import lru_cache
 
 from visdistill.data.draft import UNLABELLED, Draft, Entry
+from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder
 from visdistill.data.finding.naming import core_words, plain_words, split_of_folder
@@ -16,7 +17,8 @@ Key = Callable[[File, bool], Hashable]
 
 
 @lru_cache(maxsize=4096)
-def _place(folder: str) -> tuple[str, ...]:
+def place_of(folder: str) -> tuple[str, ...]:
+    """The words of a folder path that an image's and its label's have in common."""
     return tuple(word for part in folder.split("/") for word in plain_words(part))
 
 
@@ -29,16 +31,23 @@ def _without_tile(file: File, is_label: bool) -> tuple[str, ...]:
     return tuple(word.lstrip("0") for word in core if word not in ("tile", "frame", "scene", "patch"))
 
 
+def _whole_path(file: File, is_label: bool) -> tuple[str, ...]:
+    """The same for a scene `a`, whose bands fill a folder, and for `a/mask.tif`."""
+    named_by_folder = file.stem == file.folder.rpartition("/")[2]
+    return place_of(file.folder) + (() if named_by_folder else _core(file, is_label))
+
+
 # From the strictest to the loosest. Each is tried on the files that are still single.
 _KEYS: list[Key] = [
-    lambda file, _: (file.split, _place(file.folder), file.stem),
-    lambda file, is_label: (file.split, _place(file.folder), _core(file, is_label)),
-    lambda file, is_label: (split_of_folder(file.folder), _place(file.folder), _core(file, is_label)),
+    lambda file, _: (file.split, place_of(file.folder), file.stem),
+    lambda file, is_label: (file.split, place_of(file.folder), _core(file, is_label)),
+    lambda file, is_label: (split_of_folder(file.folder), place_of(file.folder), _core(file, is_label)),
     lambda file, _: (file.split, fold(file.stem)),
     lambda file, is_label: (file.folder.rpartition("/")[2], _core(file, is_label)),
     lambda file, is_label: (file.split, _core(file, is_label)),
     lambda file, is_label: _core(file, is_label),
-    lambda file, is_label: (file.split, _place(file.folder), _without_tile(file, is_label)),
+    lambda file, is_label: (file.split, place_of(file.folder), _without_tile(file, is_label)),
+    lambda file, is_label: (file.split, _whole_path(file, is_label)),
 ]
 
 
@@ -49,7 +58,7 @@ def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]
         return [(images[0], labels[0])], [], []
     found: dict[str, File] = {}
     single_images, single_labels = images, labels
-    image_places, label_places = ({_place(file.folder) for file in files} for files in (images, labels))
+    image_places, label_places = ({place_of(file.folder) for file in files} for files in (images, labels))
     for key in _KEYS:
         if not single_images or not single_labels:
             break
@@ -60,7 +69,7 @@ def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]
         for own_images, own_labels in groups.values():
             if len(own_images) == len(own_labels) == 1:
                 image, label = own_images[0], own_labels[0]
-                here, there = _place(image.folder), _place(label.folder)
+                here, there = place_of(image.folder), place_of(label.folder)
                 # Names repeat from one split or video to the next, and those are never partners.
                 elsewhere = here != there and here in label_places and there in image_places
                 if not elsewhere and _may_share_split(image, label):
@@ -69,6 +78,27 @@ def pair(images: list[File], labels: list[File]) -> tuple[list[tuple[File, File]
         single_images = [file for file in single_images if file.path not in found]
         single_labels = [file for file in single_labels if file.path not in taken]
     return [(file, found[file.path]) for file in images if file.path in found], single_images, single_labels
+
+
+def scenes_for(images: list[File], labels: list[File]) -> list[File]:
+    """Joins band files. Files that each have a label of their own are no bands, whatever their names."""
+    joined = join_bands(images)
+    return joined if len(joined) < len(images) and len(pair(images, labels)[0]) <= len(joined) else images
+
+
+def pair_annotations(
+    folder: Folder, labels: list[File]
+) -> tuple[list[tuple[File, File]], list[File], list[File]]:
+    """Like `pair`, for a folder's images and annotation files that are named after them."""
+    pairs, images, single = pair(scenes_for(folder.photos, labels), labels)
+    # A folder such as `with_mask` holds photos, if most of its files have an annotation to themselves.
+    photos = {file.path for file in folder.photos}
+    others = [file for file in folder.images if file.path not in photos and file.role != "labels"]
+    annotated = Counter(image.folder for image, _ in pair(others, single)[0])
+    sizes = Counter(file.folder for file in others)
+    if more := [file for file in others if 2 * annotated[file.folder] >= sizes[file.folder]]:
+        return pair(scenes_for([*folder.photos, *more], labels), labels)
+    return pairs, images, single
 
 
 def _may_share_split(image: File, label: File) -> bool:

@@ -1,5 +1,7 @@
 """Splits that are given as lists of images: VOC's ImageSets, or a train.txt and a val.txt."""
 
+import re
+
 from visdistill.data.draft import UNLABELLED, Draft
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder, split_of_annotations
@@ -76,10 +78,15 @@ def _lists(draft: Draft, folder: Folder) -> list[File]:
 
 def _images_in(draft: Draft, folder: Folder, file: File) -> set[str]:
     paths, faults = set(), []
+    scenes = {File("", e.name).stem: e.image.paths[0] for e in draft.entries if e.image.bands}
     with draft.reading(file.name):
         for number, line in read_lines(file.path):
+            name = line.strip("\"',;")
+            if not folder.has_image(name):
+                # Numbers may follow the name, as in Oxford Pets' `Bengal_1 6 1 2`.
+                name = re.sub(r"(\s+-?[0-9]+)+$", "", name)
             try:
-                paths.add(folder.find(line.strip("\"',;"), file).path)
+                paths.add(scenes.get(name) or folder.find(name, file).path)
             except UserError as error:
                 faults.append(f"Line {number}: {error}")
     if not paths and file.split != "test":

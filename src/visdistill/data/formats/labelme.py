@@ -6,7 +6,7 @@ from typing import Any
 
 from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.folder import Folder
-from visdistill.data.finding.pairing import pair, pair_by_reference, report_singles
+from visdistill.data.finding.pairing import pair_annotations, pair_by_reference, report_singles
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.shapes import Polygon, Ring, Shapes, bounds_of
 from visdistill.data.reading.text import listing, mentions, number, read_json, stated_size, tidy
@@ -21,7 +21,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     if task == "classification" or not any(mentions(file.path, "shapes") for file in documents):
         return None
     draft = Draft(task or "segmentation", "LabelMe")
-    pairs, images, others = pair(folder.photos, documents)
+    pairs, images, others = pair_annotations(folder, documents)
     others = [file for file in others if mentions(file.path, "shapes")]
     more, images, others = pair_by_reference(
         folder, images, others, lambda file: read_json(file.path)["imagePath"]

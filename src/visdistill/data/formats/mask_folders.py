@@ -5,11 +5,10 @@ from itertools import compress
 from operator import not_
 
 from visdistill.data.draft import Draft, Entry
-from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder
 from visdistill.data.finding.naming import folder_holds_masks, stem_names_a_mask
-from visdistill.data.finding.pairing import pair, report_singles
+from visdistill.data.finding.pairing import pair, report_singles, scenes_for
 from visdistill.data.reading.masks import MaskFile
 from visdistill.structures import TaskName
 
@@ -20,11 +19,10 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     images, masks = _images_and_masks(folder.images)
     if not masks:
         return None
-    # Files that each have a mask of their own are no bands, whatever their names.
-    joined = join_bands(images)
-    in_bands = len(joined) < len(images) and len(pair(images, masks)[0]) <= len(joined)
-    layout = "image and mask folders" + ", one file a band" * in_bands
-    draft = from_files(layout, joined if in_bands else images, masks)
+    scenes = scenes_for(images, masks)
+    draft = from_files(
+        "image and mask folders" + ", one file a band" * (len(scenes) < len(images)), scenes, masks
+    )
     if (
         task
         or masks[0].role == "labels"

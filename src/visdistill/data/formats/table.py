@@ -13,9 +13,9 @@ from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.formats.lists import masked
 from visdistill.data.reading.header import blaming
 from visdistill.data.reading.objects import Box, Objects
-from visdistill.data.reading.text import is_set, label_text, number
+from visdistill.data.reading.text import is_set, label_text, number, stated_size
 from visdistill.errors import UserError
-from visdistill.structures import TaskName
+from visdistill.structures import Size, TaskName
 
 # What spreadsheets and pandas write for a missing value.
 _NO_LABEL = re.compile(r"|n/a|nan|null|#(n/a|div/0!|value!|ref!|name\?)", re.IGNORECASE)
@@ -45,6 +45,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
             )
         _add(draft, folder, table)
     _report_odd_labels(draft)
+    _report_several_labels(draft, folder)
     if not folder.names_annotations:
         report_unlisted(
             draft, folder.photos if draft.task == "segmentation" else folder.images, "row in the table"
@@ -71,7 +72,11 @@ def _add(draft: Draft, folder: Folder, table: Table) -> None:
             if table.corners:
                 if image.path not in boxes:
                     objects = Objects(boxes.setdefault(image.path, []))
-                    draft.entries.append(Entry(image.name, image.source, objects, split, table.file.name))
+                    draft.entries.append(
+                        Entry(
+                            image.name, image.source, objects, split, table.file.name, _image_size(table, row)
+                        )
+                    )
                 if any(row[column] for column in table.corners):
                     x0, y0, x1, y1 = (number(row[column]) for column in table.corners)
                     if not label:
@@ -89,6 +94,30 @@ def _add(draft: Draft, folder: Folder, table: Table) -> None:
                 draft.entries.append(masked(image, folder.find(label, table.file, mask=True), split))
             else:
                 draft.entries.append(Entry(image.name, image.source, label, split, table.file.name))
+
+
+def _image_size(table: Table, row: list[str]) -> Size | None:
+    """The size that a row of a box gives its image. Some tables give the box's own size instead."""
+    if not table.size or not all(row[column] for column in table.corners):
+        return None
+    size = stated_size(*(row[column] for column in table.size))
+    x0, y0, x1, y1 = (number(row[column]) for column in table.corners)
+    of_box = size and abs(size[0] - abs(y1 - y0)) <= 1 and abs(size[1] - abs(x1 - x0)) <= 1
+    return None if of_box else size
+
+
+def _report_several_labels(draft: Draft, folder: Folder) -> None:
+    """`cat|dog` is two labels. So is `cat, dog` or `cat dog`, where each is a label elsewhere."""
+    entries = {entry.label: entry for entry in draft.entries if isinstance(entry.label, str)}
+    for label, entry in entries.items():
+        parts = set(re.split(r"\s*[;,]\s*" if re.search("[;,]", label) else " ", label))
+        several = "|" in label or (len(parts) > 1 and parts <= entries.keys())
+        if several and not (folder.classes and label in folder.classes.names):
+            draft.error(
+                str(entry.label_file),
+                f"{entry.name} has several labels, {label!r}, and an image can have only one. Keep one or, "
+                "if that is one name, list all `classes` in the dataset YAML.",
+            )
 
 
 def _report_odd_labels(draft: Draft) -> None:

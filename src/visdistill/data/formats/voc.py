@@ -7,7 +7,7 @@ from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.class_lists import ClassList
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder
-from visdistill.data.finding.pairing import pair, pair_by_reference, report_singles
+from visdistill.data.finding.pairing import pair_annotations, pair_by_reference, report_singles, scenes_for
 from visdistill.data.formats import mask_folders
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.text import head, is_set, number, stated_size, tidy
@@ -27,8 +27,9 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     if task not in (None, "detection") or not any(_is_voc(file) for file in documents):
         documents = []
     if masks and len(masks) >= len(documents):
+        images = scenes_for(folder.photos, masks)
         draft = mask_folders.from_files(
-            "Pascal VOC", folder.photos, masks, all_labelled=len(folder.photos) < 2 * len(masks)
+            "Pascal VOC", images, masks, all_labelled=len(images) < 2 * len(masks)
         )
         # Many sets borrow the layout, but only VOC's own images have its classes.
         if all(re.fullmatch(r"20[01][0-9]_[0-9]{6}", file.stem) for file in masks):
@@ -54,7 +55,7 @@ def _is_voc(file: File) -> bool:
 
 def _read_boxes(folder: Folder, documents: list[File]) -> Draft:
     draft = Draft("detection", "Pascal VOC XML")
-    pairs, images, others = pair(folder.photos, documents)
+    pairs, images, others = pair_annotations(folder, documents)
     others = [file for file in others if _is_voc(file)]
     more, images, others = pair_by_reference(
         folder, images, others, lambda file: _parse(file).findtext("filename")

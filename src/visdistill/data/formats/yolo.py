@@ -6,7 +6,7 @@ from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder
 from visdistill.data.finding.naming import split_named
-from visdistill.data.finding.pairing import pair, report_singles
+from visdistill.data.finding.pairing import pair_annotations, report_singles
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.shapes import Polygon, Shapes, bounds_of, points_of
 from visdistill.data.reading.text import head, listing, number, read_lines
@@ -23,7 +23,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     texts = [file for file in folder.with_suffix(".txt") if file.path not in lists and not file.named]
     if task == "classification" or not any(_ROW.search(head(file.path)) for file in texts):
         return None
-    pairs, images, others = pair(folder.photos, texts)
+    pairs, images, others = pair_annotations(folder, texts)
     draft = Draft("detection", "YOLO", labels_are_positions=True)
     found: list[tuple[Entry, Rows]] = []
     for image, file in pairs:

@@ -16,13 +16,15 @@ from visdistill.data.reading.sources import file_header, stamp
 from visdistill.errors import UserError
 from visdistill.structures import IGNORE, Size, Window
 
+WHITE = 0xFFFFFF
+
 
 @dataclass(frozen=True, slots=True)
 class Codes:
     values: np.ndarray
     """H×W integers."""
     in_colour: bool = False
-    """Whether the values are colours, as 0xRRGGBB."""
+    """Whether the values are colours, as 0xRRGGBB. Black and white have their transparency above that."""
     palette: list[int] | None = None
     """Red, green and blue of each index, in one run."""
     nodata: float | None = None
@@ -90,12 +92,14 @@ def array_codes(bands: np.ndarray) -> Codes:
             f"It has {len(bands)} bands of {bands.dtype}. "
             "A mask needs one band of class values, or 8-bit colours."
         )
-    if len(bands) in (2, 4):
-        # Painting programs leave any colour under transparent pixels.
-        bands = bands[:-1] * (bands[-1] > 0)
-    if len(bands) == 3:
-        red, green, blue = bands.astype(np.int32)
-        return Codes(red << 16 | green << 8 | blue, in_colour=True)
+    if len(bands) > 1:
+        red, green, blue = (bands[:3] if len(bands) > 2 else bands[[0, 0, 0]]).astype(np.int32)
+        colours = red << 16 | green << 8 | blue
+        if len(bands) != 3 and (alpha := bands[-1]).min() < 255:
+            # Painting programs leave any colour under transparent pixels.
+            colours *= alpha > 0
+            colours = colours | ((255 - alpha.astype(np.int64)) << 24) * np.isin(colours, (0, WHITE))
+        return Codes(colours, in_colour=True)
     values = bands[0]
     if values.dtype.kind == "f":
         # NaN and the huge negative numbers that stand for nodata have no integer form.
@@ -104,6 +108,11 @@ def array_codes(bands: np.ndarray) -> Codes:
             raise UserError("It holds fractions, not class values. Resample masks by nearest neighbour only.")
         values = values.astype(np.int32)
     return Codes(values.astype(np.uint8) if values.dtype == bool else values)
+
+
+def opacity(colours: Any) -> Any:
+    """From 0 to 255, of one colour code or an array of them."""
+    return 255 - (colours >> 24)
 
 
 def _scene_codes(scene: Any, part: dict[str, Any]) -> Codes:
