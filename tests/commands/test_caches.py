@@ -102,3 +102,12 @@ def test_loader_workers_give_the_same_weights(streets, tmp_path):
     distill(streets, tmp_path / "none", workers=0)
     distill(streets, tmp_path / "one", workers=1)
     assert same_weights(tmp_path / "none", tmp_path / "one")
+
+
+def test_repeated_views_hide_no_image(prepared, tmp_path):
+    lesson = lesson_for(prepared("classification"), tmp_path, epochs=6, label_fraction=0.25, views=0.1)
+    assert lesson.cache_mode == "off"
+    lesson = lesson_for(prepared("classification"), tmp_path, epochs=12, label_fraction=0.25, views=0.1)
+    teacher_calls(lesson)
+    origins = [origin for step in range(lesson.steps) for origin in lesson.batches[step].origins]
+    assert lesson.cache_mode == "views" and len({i for origin in origins for i in origin.indices}) == 16

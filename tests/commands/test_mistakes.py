@@ -102,10 +102,19 @@ def test_any_batch_size_trains(streets, tmp_path, batch_size):
 def test_predictions_never_replace_an_image_or_each_other(streets, tmp_path):
     for name in ("a.png", "a.jpg"):
         Image.new("RGB", (40, 40)).save(tmp_path / name)
-    with pytest.raises(UserError, match="own folder"):
+    with pytest.raises(UserError, match="no prediction"):
         visdistill.predict(streets.teacher, tmp_path / "a.png", tmp_path)
     with pytest.raises(UserError, match="would replace"):
         visdistill.predict(streets.teacher, tmp_path, tmp_path / "out")
+
+
+def test_predictions_replace_earlier_ones_but_never_true_masks(streets, tmp_path):
+    data = shutil.copytree(streets.data, tmp_path / "data")
+    with pytest.raises(UserError, match="no prediction"):
+        visdistill.predict(streets.teacher, data / "images/val", data / "masks/val")
+    for _ in range(2):
+        out = visdistill.predict(streets.teacher, data / "images/val", data / "images/val/out")
+        assert len(list(out.rglob("*.png"))) == 8
 
 
 def test_the_command_line_prints_json_alone_and_errors_without_a_traceback(streets, capsys):

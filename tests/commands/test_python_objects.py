@@ -26,9 +26,10 @@ class Stripes(torch.utils.data.Dataset):
 
 
 def test_a_module_learns_a_dataset_and_is_left_as_it_was(tmp_path):
+    torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 2, 1))
     before = copy.deepcopy(net.state_dict())
-    results = visdistill.train(Stripes(), tmp_path, model=net, **QUICK | {"epochs": 10})
+    results = visdistill.train(Stripes(), tmp_path, model=net, **QUICK | {"epochs": 20})
     assert results.models["baseline"].score > 90
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     net.load_state_dict(load_file(tmp_path / "model.safetensors"))
@@ -73,3 +74,21 @@ def test_layers_shows_taps_and_pairs():
         "torchvision:deeplabv3_mobilenet_v3_large", "torchvision:deeplabv3_resnet50", size=64
     )
     assert any("backbone.12" in line and "backbone.layer3" in line for line in shown.splitlines())
+
+
+def test_a_datasets_floats_reach_the_users_module_as_they_are():
+    data = [(image / 255, mask) for image, mask in map(Stripes().__getitem__, range(20))]
+    net = nn.Conv2d(3, 2, 1)
+    net.load_state_dict(
+        {"weight": torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 3, 1, 1), "bias": torch.tensor([1.9, 0])}
+    )
+    assert visdistill.eval(net, torch.utils.data.Subset(data, range(20))).score == 100
+
+
+def test_run_fine_tunes_an_imagenet_module(prepared, tmp_path):
+    teacher = nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1000))
+    results = visdistill.run(
+        prepared("classification").data, tmp_path, teacher=teacher, student="tiny", **QUICK
+    )
+    assert results.models["teacher"].train_seconds > 0
+    assert visdistill.load(tmp_path / "teacher", module=teacher)(torch.zeros(3, 64, 64)).shape == (1, 8)

@@ -81,6 +81,15 @@ def test_another_depth_is_refused(root, tmp_path):
         visdistill.predict(root / "teacher", tmp_path / "photo.png", tmp_path / "out")
 
 
+def test_another_scale_is_refused(root, tmp_path):
+    with rasterio.open(root / "data/images/val/8.tif") as scene:
+        profile, pixels = scene.profile | {"dtype": "float32"}, scene.read() / 10_000
+    with rasterio.open(tmp_path / "reflectance.tif", "w", **profile) as raster:
+        raster.write(pixels)
+    with pytest.raises(UserError, match="values around"):
+        visdistill.predict(root / "teacher", tmp_path / "reflectance.tif", tmp_path / "out")
+
+
 def test_bands_that_a_dataset_yaml_renamed_are_renamed_for_prediction_too(root, tmp_path):
     (tmp_path / "data.yaml").write_text(f"path: {root / 'data'}\nband_names: [nir, red, green, blue]")
     options = QUICK | {"epochs": 20, "learning_rate": 1e-2}

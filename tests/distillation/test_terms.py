@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.distillation.nets import CLASSES, batch, pair, train
-from visdistill import distill, losses
+from visdistill import distillation, losses
 from visdistill.distillation import (
     CSNKL,
     CWD,
@@ -54,7 +54,7 @@ def test_every_term_gives_the_student_and_its_own_parts_a_gradient(spec, dense):
     images, labels = batch(dense)
     term = build_term(spec)
     distiller = Distiller(student, teacher, [term], images, task_weight=0)
-    assert type(term).__name__ in distill.__all__
+    assert type(term).__name__ in distillation.__all__
     distiller(images, labels).loss.backward()
     distiller.advance()
     gradient = student.encoder[0][0].weight.grad
@@ -99,7 +99,7 @@ def test_what_the_teacher_says_about_padding_does_not_matter(name):
 def test_valid_pixels_are_taught_whether_labelled_or_not():
     student, teacher = pair()
     images, labels = batch()
-    distiller = Distiller(student, teacher, [distill.PixelKD(), distill.EdgeKD()], images).eval()
+    distiller = Distiller(student, teacher, [distillation.PixelKD(), distillation.EdgeKD()], images).eval()
     unlabelled = torch.full_like(labels, -1)
     assert all(term == 0 for term in distiller(images, unlabelled).terms.values())
     taught = distiller(images, unlabelled, valid=unlabelled < 0).terms
@@ -110,13 +110,13 @@ def test_valid_pixels_are_taught_whether_labelled_or_not():
 
 def test_edge_kd_follows_the_labels_or_else_the_teacher():
     labels = batch()[1]
-    found, student, teacher = value(distill.EdgeKD(radius=1), labels, dense=True)
+    found, student, teacher = value(distillation.EdgeKD(radius=1), labels, dense=True)
     torch.testing.assert_close(found, losses.edge_kd(student, teacher, labels, radius=1))
     images = batch()[0]
     halves = torch.zeros(3, CLASSES, 8, 12)
     halves[:, 1, :, 6:] = 9
     student, teacher = pair()
-    distiller = Distiller(student, teacher, [distill.EdgeKD(radius=1)], images).eval()
+    distiller = Distiller(student, teacher, [distillation.EdgeKD(radius=1)], images).eval()
     boundary = (torch.arange(48) >= 24).long().expand(3, 32, 48)
     found = distiller(images, teacher_signals={"logits": halves}).terms["edge_kd"]
     torch.testing.assert_close(found, losses.edge_kd(student(images), halves, boundary, radius=1))
@@ -249,7 +249,7 @@ def test_a_custom_module_trains_with_the_student():
 
 
 def test_a_subclass_of_term_declares_its_settings_and_needs():
-    class LogitGap(distill.Term):
+    class LogitGap(distillation.Term):
         name: str = "logit_gap"
         power: float = 2.0
 

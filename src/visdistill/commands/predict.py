@@ -10,18 +10,21 @@ from PIL import Image
 
 from visdistill.commands.steps.building import ModelSpec, images_for, predictor_for
 from visdistill.commands.steps.loading import averaging, inference_settings, open_without_data
+from visdistill.commands.steps.own_outputs import claim, written_before
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
 from visdistill.data.images import ImageItem
 from visdistill.errors import UserError
 from visdistill.files import atomic
+from visdistill.models.card import ModelCard
 from visdistill.tasks import TASKS
-from visdistill.tasks.mask_files import mask_path
 from visdistill.tasks.sizes import scaled
 from visdistill.tasks.task import Piece, Task
-from visdistill.training.evaluation import predictions
+from visdistill.training.evaluation import predictions, spread
 
 _OVERLAY_SIDES = (256, 1600)
+_SCALE_CHECKS = 5
+_OTHER_SCALE = 200
 
 
 def predict(
@@ -42,47 +45,41 @@ def predict(
     settings, source, out = inference_settings(options), Path(input), Path(out)
     opened = open_without_data(model, settings, trust)
     task = TASKS[opened.card.task]
-    folder = source if source.is_dir() else source.parent
-    if out.resolve() == folder.resolve() and (task.dense or source.is_dir()):
-        raise UserError(
-            f"--out {out} is the input's own folder, where predictions could replace images. Choose another."
-        )
     # An earlier call's output may lie inside the input folder.
-    items = [
-        item
-        for item in images_for([opened], source)
-        if source.is_file() or not _inside(item.path, out, folder)
-    ]
+    earlier = written_before(out) if source.is_dir() else set()
+    items = [item for item in images_for([opened], source) if item.path.resolve() not in earlier]
     if not items:
-        raise UserError(f"{source} holds no images.")
-    _require_separate_outputs(items, out, task)
+        raise UserError(f"{source} holds nothing but earlier predictions.")
+    if not opened.card.eight_bit:
+        for item in spread(items, _SCALE_CHECKS):
+            _require_same_scale(item, task, opened.card)
+    pictures = [_overlay_path(item, out) for item in items if overlays]
+    claim(out, task.files(items, out) + pictures)
     predictor = predictor_for(opened, **averaging(settings, opened))
     pieces = predictions(task, predictor, items, "Predicting")
-    found = _with_overlays(pieces, task, predictor.classes, out / "overlays") if overlays else pieces
+    found = _with_overlays(pieces, task, predictor.classes, out) if overlays else pieces
     task.write(found, predictor, out, label_ids)
     say(f"Wrote the predictions for {len(items):,} images to {out}.")
     return out
 
 
-def _inside(path: Path, out: Path, folder: Path) -> bool:
-    return out.resolve().is_relative_to(folder.resolve()) and path.resolve().is_relative_to(out.resolve())
+def _require_same_scale(item: ImageItem, task: Task, card: ModelCard) -> None:
+    """Reflectance is stored from 0 to 1 as often as from 0 to 10,000, and no header says which."""
+    level = float(task.example(item, card).abs().mean(dim=(0, 2, 3)).max())
+    usual = max(abs(mean) + std for mean, std in zip(card.mean, card.std, strict=True))
+    if level and not 1 / _OTHER_SCALE < level / usual < _OTHER_SCALE:
+        raise UserError(
+            f"{item.path} has values around {level:.3g}, but the model learned from values around {usual:.3g}. "
+            "Scale the images as the training images were."
+        )
 
 
-def _require_separate_outputs(items: list[ImageItem], out: Path, task: Task) -> None:
-    if not task.dense:
-        return
-    owners = {item.path.resolve(): item.path for item in items}
-    for item in items:
-        target = mask_path(item, out).resolve()
-        if target in owners:
-            raise UserError(
-                f"The mask of {item.path} would replace {owners[target]} or its mask, {target}. Rename "
-                f"one, or choose another --out."
-            )
-        owners[target] = item.path
+def _overlay_path(item: ImageItem, out: Path) -> Path:
+    # The whole name is kept, so that a.png and a.jpg do not share a picture.
+    return out / "overlays" / (item.name if item.name.endswith(".jpg") else f"{item.name}.jpg")
 
 
-def _with_overlays(pieces: Iterable[Piece], task: Task, classes: list[str], folder: Path) -> Iterator[Piece]:
+def _with_overlays(pieces: Iterable[Piece], task: Task, classes: list[str], out: Path) -> Iterator[Piece]:
     """Passes the pieces on, drawing each into a picture of its whole image."""
     item: Any
     for item, parts in groupby(pieces, lambda piece: piece.item):
@@ -94,6 +91,5 @@ def _with_overlays(pieces: Iterable[Piece], task: Task, classes: list[str], fold
             drawn = draw(picture, task.drawable(piece.prediction), classes, math.ceil(max(height, width)))
             canvas.paste(drawn, (round(left), round(top)))
             yield piece
-        # The whole name is kept, so that a.png and a.jpg do not share a picture.
-        with atomic(folder / (item.name if item.name.endswith(".jpg") else f"{item.name}.jpg")) as path:
+        with atomic(_overlay_path(item, out)) as path:
             canvas.save(path, quality=90)

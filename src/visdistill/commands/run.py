@@ -20,6 +20,7 @@ from visdistill.config.settings import RunSettings
 from visdistill.console import say
 from visdistill.data.catalog import Item
 from visdistill.deploy.onnx_model import OnnxModel
+from visdistill.errors import UserError
 from visdistill.models.folder import WEIGHTS_FILE, save_model
 from visdistill.reporting.page import write_report
 from visdistill.reporting.records import Results
@@ -45,12 +46,12 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     """`teacher_labels` are the images that the teacher is fine-tuned on, if not the student's."""
     settings, out = job.settings, job.out
     teacher = teachers.as_given(job)
-    tuning = None
+    tuning, tuning_job = None, replace(job, labelled=teacher_labels or job.labelled)
+    if (rate := settings.teacher_encoder_learning_rate) is not None:
+        tuning_job.settings = settings.model_copy(update={"encoder_learning_rate": rate})
     if not teachers.fits(job, teacher):
         teacher = build(job, "teacher")
-        tuning = supervised(
-            replace(job, labelled=teacher_labels or job.labelled), teacher, settings.teacher_epochs
-        )
+        tuning = supervised(tuning_job, teacher, settings.teacher_epochs)
     start = build(job, "student")
     baseline = supervised(job, copy.deepcopy(start), settings.epochs)
     # Built now, so that a recipe which does not suit these models fails before any training.
@@ -75,27 +76,29 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     evidence = Evidence(job)
     if not tuning:
         save_model(teacher, out / "teacher")
-    seconds = fit(job, tuning, out / "teacher", "Teacher") if tuning else 0
+    seconds = fit(tuning_job, tuning, out / "teacher", "Teacher") if tuning else 0
     evidence.score("teacher", teacher, out / "teacher" / WEIGHTS_FILE, seconds)
     seconds = fit(job, baseline, out / "baseline", "Baseline")
     evidence.score("baseline", baseline.model, out / "baseline" / WEIGHTS_FILE, seconds)
     notes = teachers.doubts(job, evidence.scores["teacher"], evidence.scores["baseline"])
     if teacher_labels:
         notes.append(
-            f"The teacher learned from {len(teacher_labels):,} labelled images. The baseline and the "
-            f"student had "
-            f"the labels of {len(job.labelled):,}; for the others, the student had only the teacher's "
-            f"answers."
+            f"The teacher learned from {len(teacher_labels):,} labelled images. The baseline and the student "
+            f"had the labels of {len(job.labelled):,}; for the others the student had the teacher's answers."
         )
     student = distillation(job, start, teacher)
     seconds = fit(job, student, out / "student", "Student")
     evidence.score("student", student.model, out / "student" / WEIGHTS_FILE, seconds)
 
-    exported = (
-        "student" if evidence.scores["student"].score >= evidence.scores["baseline"].score else "baseline"
-    )
-    file = export_checked((student if exported == "student" else baseline).model, job.data, out / "export")
-    evidence.score("onnx", OnnxModel(file, job.data.bands), file)
+    exported: str | None = evidence.better("student", "baseline")
+    failure = None
+    try:
+        file = export_checked(
+            (student if exported == "student" else baseline).model, job.data, out / "export"
+        )
+        evidence.score("onnx", OnnxModel(file, job.data.bands), file)
+    except UserError as error:  # The models and their evidence are worth having without the file.
+        exported, failure = None, error
     results = evidence.record(
         exported=exported,
         recipe=settings.recipe.name,
@@ -105,6 +108,8 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
         galleries=galleries(evidence),
     )
     write_report([out], out / "report.html")
-    say(verdict(results))
-    say(f"Report: {out / 'report.html'}\nThe {exported} as ONNX: {file}")
+    say(f"{verdict(results)}\nReport: {out / 'report.html'}")
+    if failure:
+        raise failure
+    say(f"The {exported} as ONNX: {file}")
     return results

@@ -100,6 +100,8 @@ class DistillSettings(Training):
 class RunSettings(DistillSettings):
     teacher_epochs: PositiveFloat = 1
     """Epochs of the teacher's fine-tuning. By task, data and hardware; follows --epochs if that is given."""
+    teacher_encoder_learning_rate: NonNegativeFloat | None = None
+    """Peak rate of the teacher's encoder. By task, or else --encoder-learning-rate."""
 
 
 class Opening(Common):

@@ -25,8 +25,10 @@ def _listed(value: Any) -> Any:
 def _class_map(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(ours): [theirs] if isinstance(theirs, str) else theirs for ours, theirs in value.items()}
+    if not isinstance(value, str | list | tuple | None):
+        return value
     renames: dict[str, list[str]] = {}
-    for pair in _listed(value):
+    for pair in _listed(value or []):
         ours, _, theirs = pair.partition("=")
         if not theirs:
             raise ValueError(

@@ -74,5 +74,7 @@ class Catalog:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Decisions made while reading, a sentence each."""
+    prepared: bool = False
+    """Whether the images are a Dataset's floats, and so already what the user's own network takes."""
     made_validation: bool = False
     """Whether `val` was held out of the training images here, because the files have no such split."""

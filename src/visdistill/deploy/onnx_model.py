@@ -9,6 +9,7 @@ from visdistill.deploy.runtime import onnxruntime
 from visdistill.errors import UserError
 from visdistill.models.bands import pick_bands
 from visdistill.models.card import ModelCard
+from visdistill.models.resizing import resize
 from visdistill.structures import Detections
 
 CARD_KEY = "visdistill"
@@ -33,6 +34,8 @@ class OnnxModel:
         self.path = path
         self.card = ModelCard.model_validate_json(metadata[CARD_KEY])
         self._outputs = tuple(output.name for output in self._session.get_outputs())
+        size = self._session.get_inputs()[0].shape[2:]
+        self._only_size = size if all(isinstance(side, int) for side in size) else None
         self.read_from(bands or self.card.bands)
 
     def read_from(self, bands: list[str]) -> None:
@@ -50,4 +53,7 @@ class OnnxModel:
             raise UserError(
                 f"{self.path} holds raw outputs, not final boxes. Export it without --raw to use it here."
             )
-        return self.run(images)[0]
+        if self._only_size is None:
+            return self.run(images)[0]
+        logits = self.run(resize(images.float(), self._only_size))[0]
+        return resize(logits, images.shape[2:]) if logits.ndim == 4 else logits

@@ -1,6 +1,5 @@
 """A teacher that only ever answers."""
 
-import zlib
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from visdistill.distillation.layers.layer import Layer
 from visdistill.distillation.layers.taps import Taps
+from visdistill.fingerprints import tensor_digests
 from visdistill.structures import Signals
 
 
@@ -17,7 +17,7 @@ class FrozenTeacher:
     def __init__(self, model: nn.Module, layers: Iterable[Layer]) -> None:
         self.model = model.eval()
         self._taps = Taps(model, layers, "teacher")
-        self._checksums = self._take_checksums()
+        self._checksums = tensor_digests(self.model)
 
     @property
     def layers(self) -> list[Layer]:
@@ -34,16 +34,9 @@ class FrozenTeacher:
         dtypes = [tensor.dtype for tensor in self.model.parameters()]
         self.model._apply(conversion)
         if dtypes != [tensor.dtype for tensor in self.model.parameters()]:
-            self._checksums = self._take_checksums()
+            self._checksums = tensor_digests(self.model)
 
     def changed(self) -> list[str]:
         """The weights and statistics that are no longer as they were."""
-        now = self._take_checksums()
+        now = tensor_digests(self.model)
         return [name for name, checksum in self._checksums.items() if now.get(name) != checksum]
-
-    def _take_checksums(self) -> dict[str, int]:
-        return {
-            name: zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-            for name, value in self.model.state_dict().items()
-            if isinstance(value, Tensor)
-        }

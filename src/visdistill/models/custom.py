@@ -12,6 +12,7 @@ from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, RGB, pick_bands
 from visdistill.models.card import ModelCard
 from visdistill.models.classes import imagenet_classes
 from visdistill.models.model import Model
+from visdistill.models.outputs import replace_class_layers
 from visdistill.models.request import Request
 from visdistill.user_code import import_function
 
@@ -20,6 +21,20 @@ PASSED = "module:"
 
 _MULTIPLES = (1, 2, 4, 8, 14, 16, 32, 64, 128)
 _LOGIT_AXES = {"classification": 2, "segmentation": 4}
+
+
+def is_own_code(spec: object) -> bool:
+    return isinstance(spec, nn.Module) or str(spec).startswith("py:")
+
+
+def looks_trained(net: nn.Module) -> bool:
+    """Batch norm remembers having seen data. A network on layer norm is rarely trained from nothing."""
+    means = [
+        layer.running_mean for layer in net.modules() if getattr(layer, "running_mean", None) is not None
+    ]
+    if means:
+        return any(mean.any() for mean in means)  # type: ignore[operator]
+    return any(isinstance(layer, nn.LayerNorm) for layer in net.modules())
 
 
 def call_function(spec: str, card: ModelCard) -> nn.Module:
@@ -48,6 +63,9 @@ def copied(net: nn.Module) -> nn.Module:
 
 def wrap(net: nn.Module, architecture: str, request: Request) -> Model:
     """Finds out, by running the network, what input it takes and whether its output fits the task."""
+    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    if not request.keep_head and layers and len(layers[-1].weight) == 1000 != len(request.card.classes):
+        replace_class_layers(net, 1000, len(request.card.classes))  # An ImageNet model, to be fine-tuned.
     if request.card.architecture:
         return Model(net, request.card)
     config = getattr(net, "pretrained_cfg", {})  # timm's

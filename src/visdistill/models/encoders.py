@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from visdistill.errors import UserError, suggest
 from visdistill.models import huggingface
 from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, spread_first_convolution
+from visdistill.models.coco_resnet import COCO_RESNET, load_coco_weights
 from visdistill.models.request import downloading
 from visdistill.models.resizing import nearest_multiple, resize
 from visdistill.models.tiny import TINY_ENCODERS, TinyNet
@@ -90,6 +91,10 @@ def create_encoder(
     encoder: Encoder
     if name in TINY_ENCODERS:
         encoder = Encoder(TinyNet(**TINY_ENCODERS[name]), output_stride)
+    elif name == COCO_RESNET:
+        encoder = _timm_encoder("resnet50", False, output_stride)
+        if pretrained:
+            load_coco_weights(encoder.model)
     elif name.startswith("hf:"):
         source = huggingface.Source(name, options or {})
         model, patch = source.encoder(pretrained)

@@ -10,7 +10,7 @@ from visdistill.errors import UserError
 from visdistill.models.architectures import build
 from visdistill.models.bands import pick_bands
 from visdistill.models.card import ModelCard
-from visdistill.models.custom import PASSED
+from visdistill.models.custom import PASSED, is_own_code, looks_trained
 from visdistill.models.folder import CARD_FILE, load_model
 from visdistill.models.model import Model
 from visdistill.models.request import Request
@@ -55,13 +55,12 @@ def _is_folder(spec: str | Path) -> bool:
 
 
 def _create(spec: str | nn.Module, draft: ModelCard, weights: Weights, keep_head: bool) -> Model:
-    own_code = isinstance(spec, nn.Module) or spec.startswith("py:")
+    own_code = is_own_code(spec)
     has_head = keep_head and (weights.pretrained or own_code)
     model = build(spec, Request(draft, weights.pretrained, has_head, weights.state))
     if own_code:
         # Only the user knows what their network has learned. Asking to keep its head says that it has.
-        # For the same reason its encoder counts as pretrained, and gets the careful learning rate.
-        model.trained = keep_head
+        model.trained, model.pretrained = keep_head, looks_trained(model.net)
         if weights.random:
             randomise(model)
     elif weights.random or str(spec).rpartition("/")[2] in TINY_ENCODERS:

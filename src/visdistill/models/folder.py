@@ -1,6 +1,5 @@
 """Model folders: `model.safetensors` holds the plain network, `model.json` its card."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import nn
 
 from visdistill.errors import UserError
 from visdistill.files import atomic, write_json
+from visdistill.fingerprints import digest, tensor_digests
 from visdistill.models.architectures import build
 from visdistill.models.card import ModelCard
 from visdistill.models.checkpoints import State, load_weights, read_checkpoint
@@ -96,11 +96,7 @@ def read_card(folder: Path) -> ModelCard:
 
 def weights_fingerprint(model: Model) -> str:
     """Changes with any weight, statistic or entry of the card, and not with the device or memory layout."""
-    digest = hashlib.sha256(json.dumps(model.card.model_dump(mode="json"), sort_keys=True).encode())
-    for name, value in sorted(model.net.state_dict().items()):
-        digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
-        digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return digest(json.dumps(model.card.model_dump(mode="json"), sort_keys=True), tensor_digests(model.net))
 
 
 def _plain_state(model: Model) -> State:

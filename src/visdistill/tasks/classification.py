@@ -29,6 +29,7 @@ _LABEL_SMOOTHING = 0.1
 class Classification(WholeImageTask):
     name = "classification"
     scorer = ClassificationScorer
+    file_name = "predictions.csv"
     ready_score = 90
     ready_size = (224, 224)
     blends = True
@@ -88,7 +89,7 @@ class Classification(WholeImageTask):
         for item, _, _, prediction in pieces:
             name = predictor.classes[self.drawable(prediction)]
             rows.writerow([_as_text(item.name), _as_text(name), f"{prediction.max():.6f}"])
-        write_text(out / "predictions.csv", text.getvalue())
+        write_text(out / self.file_name, text.getvalue())
 
 
 def _as_text(cell: str) -> str:

@@ -28,15 +28,16 @@ _SHOWN_SCORE = 0.4
 class Detection(WholeImageTask):
     name = "detection"
     scorer = DetectionScorer
+    file_name = "detections.json"
     ready_score = 50
-    ready_size = (512, 512)
+    ready_size = (384, 384)
     outputs = Detections._fields
     raw_outputs = ("boxes", "class_scores")
 
     def defaults(self, data: Catalog, hardware: Hardware) -> dict[str, Any]:
         gpu, size = hardware == "gpu", typical_size(data)
         return {
-            "teacher": "fcos/resnet50",
+            "teacher": "fcos/resnet50_coco",
             "student": "fcos/mobilenetv3_large_100",
             "recipe": "detection",
             "size": with_area(size, min(max(math.prod(size), 128**2), (640 if gpu else 256) ** 2)),
@@ -45,6 +46,7 @@ class Detection(WholeImageTask):
             "teacher_steps": {"gpu": 15_000, "cpu": 800, "slow_cpu": 300}[hardware],
             "learning_rate": 3e-3,
             "encoder_learning_rate": 1e-3,
+            "teacher_encoder_learning_rate": 1e-4,
             "augmentation": {"framing": "whole", "zoom": (0.7, 1.4), "aspect": 1.25, "colour": 0.8},
         }
 
@@ -116,7 +118,7 @@ class Detection(WholeImageTask):
                 strict=True,
             )
         ]
-        write_json(out / "detections.json", rows)
+        write_json(out / self.file_name, rows)
 
     def difference(self, expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
         if len(expected) == len(self.raw_outputs):

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from visdistill.models.resizing import resize
 from visdistill.tasks.sizes import scaled
 from visdistill.tasks.task import Predictor
 
@@ -25,7 +25,3 @@ def probabilities(predictor: Predictor, images: Tensor) -> Tensor:
                 logits = resize(logits.flip(-1) if flipped else logits, size)
             total = total + logits.softmax(dim=1)
     return total / (len(predictor.scales) * len(flips))
-
-
-def resize(maps: Tensor, size: tuple[int, int]) -> Tensor:
-    return maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear")

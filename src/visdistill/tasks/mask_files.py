@@ -9,6 +9,7 @@ from PIL import Image
 from rasterio.windows import Window as RasterWindow
 
 from visdistill.data.images import ImageItem
+from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.tasks.task import Piece
 from visdistill.tasks.tiling import BLOCK_MULTIPLE
@@ -20,13 +21,21 @@ def mask_path(item: ImageItem, out: Path) -> Path:
 
 def write_mask(item: ImageItem, pieces: Iterable[Piece], values: list[int], out: Path) -> None:
     """Writes one image's pieces as `values[class]`, with the type's largest value at nodata pixels."""
-    dtype = np.uint8 if max(values) <= 255 and len(values) < 256 else np.uint16
+    dtype = next(
+        kind
+        for kind in map(np.dtype, ("uint8", "uint16", "int32"))
+        if np.iinfo(kind).min <= min(values) and max(*values, len(values)) <= np.iinfo(kind).max
+    )
     nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in values)
     # IGNORE is -1, so it looks up the last entry.
     table = np.array([*values, nodata], dtype)
     blocks = ((piece.window, table[piece.prediction.numpy()]) for piece in pieces)
     height, width = item.size
     if item.profile is None:
+        if dtype == np.int32:
+            raise UserError(
+                f"A PNG cannot hold the values {min(values)} to {max(values)}. Leave out --label-ids."
+            )
         mask = np.empty(item.size, dtype)
         for (top, left, rows, columns), block in blocks:
             mask[top : top + rows, left : left + columns] = block

@@ -14,14 +14,16 @@ from visdistill.data.catalog import Catalog, Item, Sample
 from visdistill.data.images import ImageItem
 from visdistill.data.views.geometry import Placement, resize_image, resize_map
 from visdistill.data.views.mixing import Mix
+from visdistill.errors import UserError
 from visdistill.losses.supervised import ce_dice
 from visdistill.metrics.segmentation import SegmentationScorer
 from visdistill.models.card import ModelCard
 from visdistill.models.model import Model
+from visdistill.models.resizing import resize
 from visdistill.structures import IGNORE, Signals, Size, Window
 from visdistill.tasks import tiling
-from visdistill.tasks.logits import probabilities, regroup_logits, resize
-from visdistill.tasks.mask_files import write_mask
+from visdistill.tasks.logits import probabilities, regroup_logits
+from visdistill.tasks.mask_files import mask_path, write_mask
 from visdistill.tasks.reading import read_ahead
 from visdistill.tasks.sizes import scaled, typical_size, with_area, within
 from visdistill.tasks.task import Hardware, Piece, Predictor, Task
@@ -116,6 +118,15 @@ class Segmentation(Task):
 
     def drawable(self, prediction: Tensor) -> Tensor:
         return prediction
+
+    def files(self, items: list[ImageItem], out: Path) -> list[Path]:
+        owners: dict[Path, ImageItem] = {}
+        for item in items:
+            if (other := owners.setdefault(mask_path(item, out), item)) is not item:
+                raise UserError(
+                    f"The mask of {item.path} would replace that of {other.path}. Rename one of them."
+                )
+        return list(owners)
 
     def write(self, pieces: Iterable[Piece], predictor: Predictor, out: Path, label_ids: bool) -> None:
         values = predictor.class_ids if label_ids else list(range(len(predictor.classes)))

@@ -4,19 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from visdistill.data.catalog import Catalog, Item, Sample
+from visdistill.data.images import ImageItem
 from visdistill.data.views.geometry import Placement
 from visdistill.data.views.mixing import Mix
 from visdistill.models.card import ModelCard
 from visdistill.models.model import Model
 from visdistill.structures import Scores, Signals, Size, Targets, TaskName, Window
 
-Hardware: TypeAlias = str
-"""`gpu`, `cpu`, or `slow_cpu` for a processor without bf16 instructions."""
+Hardware: TypeAlias = Literal["gpu", "cpu", "slow_cpu"]
+"""`slow_cpu` is a processor without bf16 instructions."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class Task(ABC):
     @abstractmethod
     def drawable(self, prediction: Any) -> Any:
         """What a person should be shown of a prediction, in the form of a label."""
+
+    @abstractmethod
+    def files(self, items: list[ImageItem], out: Path) -> list[Path]:
+        """What `write` will write for these images."""
 
     @abstractmethod
     def write(self, pieces: Iterable[Piece], predictor: Predictor, out: Path, label_ids: bool) -> None:

@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from visdistill.data.catalog import Item, Sample
+from visdistill.data.images import ImageItem
 from visdistill.data.views.geometry import resize_image
 from visdistill.models.card import ModelCard
 from visdistill.structures import Size, Window
@@ -21,6 +23,9 @@ _SPARE_DETAIL = 1.25
 
 
 class WholeImageTask(Task):
+    file_name: str
+    """The one file that holds all predictions."""
+
     @abstractmethod
     def answer(self, predictor: Predictor, images: Tensor, sizes: list[Size]) -> Iterable[Any]:
         """One prediction for each of B×C×H×W images that were stretched from `sizes`."""
@@ -31,6 +36,9 @@ class WholeImageTask(Task):
 
     def example(self, item: Item, card: ModelCard) -> Tensor:
         return resize_image(item.read().image, card.input_size)[None].float()
+
+    def files(self, items: list[ImageItem], out: Path) -> list[Path]:
+        return [out / self.file_name]
 
     def predict(self, predictor: Predictor, items: Iterable[Item]) -> Iterator[Piece]:
         size = predictor.card.input_size

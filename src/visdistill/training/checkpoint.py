@@ -41,7 +41,8 @@ def restore_checkpoint(folder: Path, parts: dict[str, Any], device: torch.device
             f"{path} has format {state['format']}, but this version reads {FORMAT}. Upgrade visdistill."
         )
     for name, part in parts.items():
-        part.load_state_dict(state["parts"][name])
+        if saved := state["parts"][name]:  # A loss scaler has no state unless it was in use.
+            part.load_state_dict(saved)
     # A run may move between a CPU and a GPU; the generator that is new to it keeps its seed.
     for (module, where), random in zip(_generators(device), state["random"], strict=False):
         module.set_rng_state(random, *where)

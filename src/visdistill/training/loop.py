@@ -44,7 +44,7 @@ class Trainer:
         self.scaler.unscale_(self.optimizer)
         # Not every parameter: a critic has its own optimiser.
         trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        torch.nn.utils.clip_grad_norm_(trained, self.optimisation.clip, foreach=True)
+        torch.nn.utils.clip_grad_norm_(trained, self.optimisation.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.distiller.advance()
@@ -102,8 +102,9 @@ class Trainer:
             if done == steps or time.monotonic() - saved >= checkpoint_seconds:
                 self._require_finite_weights(out)
                 position = {"step": done, "seconds": seconds, "log": log.lines}
-                checkpoint.save_checkpoint(out, parts, position, self.device)
+                # In this order, a checkpoint of the last step means that the model folder has it too.
                 save_model(self.model, out)
+                checkpoint.save_checkpoint(out, parts, position, self.device)
                 saved = time.monotonic()
             clock = time.monotonic()
         log.save()

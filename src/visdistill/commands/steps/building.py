@@ -16,6 +16,7 @@ from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError, suggest
 from visdistill.models.card import ModelCard
 from visdistill.models.classes import match_classes
+from visdistill.models.custom import is_own_code
 from visdistill.models.factory import create_model
 from visdistill.models.folder import CARD_FILE
 from visdistill.models.model import Model
@@ -31,10 +32,15 @@ _REMEMBERED_IMAGES = 16
 
 
 def draft_card(
-    data: Catalog, size: Size, bands: Sequence[str] | None = None, max_side: int | None = None
+    data: Catalog,
+    spec: ModelSpec,
+    size: Size,
+    bands: Sequence[str] | None = None,
+    max_side: int | None = None,
 ) -> ModelCard:
     """What a new model must know of the data."""
     positions = [_band_position(band, data.bands) for band in bands or data.bands]
+    as_given = data.prepared and is_own_code(spec)
     return ModelCard(
         architecture="",
         task=data.task,
@@ -46,8 +52,8 @@ def draft_card(
         },
         nodata=None if data.nodata is None else str(data.nodata),
         eight_bit=data.eight_bit,
-        mean=[data.mean[i] for i in positions],
-        std=[data.std[i] for i in positions],
+        mean=[0 if as_given else data.mean[i] for i in positions],
+        std=[1 if as_given else data.std[i] for i in positions],
         input_size=size,
         max_side=max_side,
     )
@@ -57,11 +63,15 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
     """The job's `model`, `student` or `teacher` at its starting weights, which the seed decides."""
     settings, teacher = job.settings, key == "teacher"
     weights = getattr(settings, "weights" if key == "model" else f"{key}_weights")
-    size = job.task.ready_size if keep_head and is_ready_made(job.spec(key), weights) else settings.size
+    size = (
+        max(job.task.ready_size, settings.size)
+        if keep_head and is_ready_made(job.spec(key), weights)
+        else settings.size
+    )
     size, bands = (
         (settings.teacher_size or size, settings.teacher_bands) if teacher else (size, settings.bands)
     )
-    card = draft_card(job.data, size, bands, settings.max_side)
+    card = draft_card(job.data, job.spec(key), size, bands, settings.max_side)
     torch.manual_seed(settings.seed)
     model = create_model(
         job.spec(key),

@@ -52,6 +52,16 @@ class Evidence:
         }
         return self.scores[role]
 
+    def better(self, *roles: str) -> str:
+        """The first of the best on `val`, so that a test split chooses nothing."""
+
+        def on_val(role: str) -> float:
+            if self.split == "val":
+                return self.scores[role].score
+            return evaluate(self.job.task, self.predictors[role], self.job.data.splits["val"]).score
+
+        return max(roles, key=on_val)
+
     def record(self, **story: Any) -> Results:
         """Times the models, writes results.json and shows its figures."""
         job, data = self.job, self.job.data

@@ -22,7 +22,6 @@ from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
 from visdistill.training import checkpoint
 from visdistill.training.evaluation import evaluate, spread
-from visdistill.training.hardware import loader_workers
 from visdistill.training.loop import Trainer, inputs
 from visdistill.training.optimiser import Optimisation
 
@@ -53,7 +52,7 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
             lesson.batches,
             folder,
             label=label,
-            workers=loader_workers(job.device) if settings.workers is None else settings.workers,
+            workers=job.workers,
             checkpoint_seconds=settings.checkpoint_seconds,
             review=_Review(job, lesson, label),
         )

@@ -50,11 +50,8 @@ def require_same(out: Path, frozen: dict[str, Any], given: dict[str, Any], show_
     """Refuses to continue a folder's run as another run."""
     if "augmentation" in given:
         given = given | {"augmentation": frozen["augmentation"] | given["augmentation"]}
-    # `auto` is how a decided value was asked for.
     changed = [
-        key
-        for key, value in given.items()
-        if key not in MACHINE_SETTINGS and value not in (frozen.get(key), "auto")
+        key for key, value in given.items() if key not in MACHINE_SETTINGS and value != frozen.get(key)
     ]
     if changed:
         lines = [

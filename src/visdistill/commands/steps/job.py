@@ -19,10 +19,11 @@ from visdistill.config.settings import MACHINE_SETTINGS, Training
 from visdistill.data.catalog import Catalog, Item
 from visdistill.data.windows import tiles
 from visdistill.errors import UserError
+from visdistill.fingerprints import digest, tensor_digests
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Task
 from visdistill.training.evaluation import spread
-from visdistill.training.hardware import choose_device, hardware_of
+from visdistill.training.hardware import choose_device, hardware_of, loader_workers
 
 S = TypeVar("S", bound=Training, covariant=True)
 
@@ -49,6 +50,10 @@ class Job(Generic[S]):
     inputs: dict[str, str] = field(default_factory=dict)
     """Fingerprints of the data and the starting weights."""
     synthetic: bool = False
+
+    @property
+    def workers(self) -> int:
+        return loader_workers(self.device) if self.settings.workers is None else self.settings.workers
 
     def steps(self, epochs: float) -> int:
         return max(1, math.ceil(round(epochs * len(self.labelled) / self.settings.batch_size, 2)))
@@ -82,6 +87,8 @@ def plan(
     )
     frozen, frozen_inputs = read_plan(out, schema)
     if frozen:
+        # `auto` is how a decided value was asked for.
+        given = {key: value for key, value in given.items() if value != "auto" or key in MACHINE_SETTINGS}
         require_same(out, frozen, given)
     asked = validate(schema, merge(frozen, given), "Settings")
 
@@ -104,6 +111,7 @@ def plan(
     if asked.augmentation.mixup and not task.blends:
         raise UserError(f"Mixup is for classification. For {task.name}, use `cutmix`.")
 
+    trusted = [name.removeprefix("py:") for name in ([trust] if isinstance(trust, str) else trust)]
     # Code that a file names runs only if the user names it too.
     named = [
         str(value)[3:]
@@ -111,7 +119,7 @@ def plan(
         if key in _MODEL_KEYS and str(value).startswith("py:")
     ]
     job = Job(
-        asked, data, data_name(source), task, device, out, labelled, unlabelled, [*trust, *named], modules
+        asked, data, data_name(source), task, device, out, labelled, unlabelled, [*trusted, *named], modules
     )
     for spec in (getattr(asked, key, "") for key in ("model", "teacher", "student")):
         if spec.startswith("py:") and spec[3:] not in job.trust:
@@ -178,23 +186,16 @@ def _training_items(data: Catalog, task: Task, settings: Training) -> tuple[list
 
 def _fingerprints(job: Job[Training]) -> dict[str, str]:
     items = (*job.labelled, *job.unlabelled)
-    described = repr((job.data.classes, job.data.bands, [(item.name, item.fingerprint) for item in items]))
-    found = {"training data": hashlib.sha256(described.encode(errors="surrogatepass")).hexdigest()}
+    contents = [(item.name, item.fingerprint) for item in items]
+    found = {"training data": digest(job.data.classes, job.data.bands, job.data.nodata, contents)}
     for key in _MODEL_KEYS:
         if not (spec := getattr(job.settings, key, None)):
             continue
         path = Path(spec)
         file = path / "model.safetensors" if path.is_dir() else path
         if key in job.modules:
-            found[key] = _state_fingerprint(job.modules[key])
+            found[key] = digest(tensor_digests(job.modules[key]))
         elif file.is_file():
             with file.open("rb") as stream:
                 found[key] = hashlib.file_digest(stream, "sha256").hexdigest()
     return found
-
-
-def _state_fingerprint(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """Putting a student, a teacher, a recipe and a cache together."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from visdistill.distillation.distiller import Distiller
 from visdistill.distillation.teacher import FrozenTeacher
 from visdistill.distillation.terms import build_term
 from visdistill.errors import UserError
+from visdistill.fingerprints import digest
 from visdistill.models.detection import Detector, inherit
 from visdistill.models.folder import weights_fingerprint
 from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
 from visdistill.structures import IGNORE, Signals
 from visdistill.training.batches import Batches
-from visdistill.training.hardware import loader_workers
 
 _POOL_BYTES = 4 * 2**30
 _EPOCHS_A_VIEW = 3
@@ -119,11 +120,10 @@ def _with_band_index(term: dict[str, Any], bands: list[str]) -> dict[str, Any]:
 def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches:
     settings = job.settings
     size = settings.size if job.task.dense else model.card.input_size
-    workers = loader_workers(job.device) if settings.workers is None else settings.workers
     pool = Pool(
         job.labelled + job.unlabelled if with_unlabelled else job.labelled,
         partial(job.task.working_size, view=size, max_side=settings.max_side),
-        _POOL_BYTES // max(1, workers),
+        _POOL_BYTES // max(1, job.workers),
     )
     return Batches(
         task=job.task,
@@ -142,24 +142,27 @@ def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches
 def _choose_cache(job: Job[DistillSettings], lesson: Lesson, teacher: Model) -> None:
     """Gives the lesson the cache that was asked for, or the fastest valid one that fits the disk, or none."""
     settings, batches, distiller = job.settings, lesson.batches, lesson.distiller
-    identity = f"{weights_fingerprint(teacher)} {teacher.autocast_dtype} {job.data.bands}"
+    identity = digest(weights_fingerprint(teacher), teacher.autocast_dtype, job.data.bands, job.data.nodata)
     store = Store(settings.cache_dir or job.out / "cache", identity, distiller.needed)
     example = lesson.teach(batches.view(0).images)
     warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade
     if settings.cache == "warp" and not warpable:
         raise UserError(
             "--cache warp is for a segmenter's logits and feature maps, without attention terms or "
-            "`degrade`. "
-            "Use --cache views, off or auto."
+            "`degrade`. Use --cache views, off or auto."
         )
-    views = job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW)
+    # Fewer views than one for each image, labelled or not, would hide images from the student.
+    one_each = max(
+        job.steps(1), math.ceil(len(job.unlabelled) / batches.extra_rows) if batches.extra_rows else 0
+    )
+    views = min(max(job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW), one_each), lesson.steps)
     offers: dict[str, tuple[WarpCache | ViewsCache, Batches]] = {}
     # Features do not follow a flip or a zoom as logits do, so they are warped only on request.
     if warpable and (settings.cache == "warp" or not distiller.needs_features):
         offers["warp"] = WarpCache(store, batches.pool, batches.size, example), batches
     if settings.cache == "views" or (views < lesson.steps and not distiller.needs_features):
-        repeating = replace(batches, repeated=min(views, lesson.steps))
-        offers["views"] = ViewsCache(store, repeating.view, min(views, lesson.steps), example), repeating
+        repeating = replace(batches, repeated=views)
+        offers["views"] = ViewsCache(store, repeating.view, views, example), repeating
     lesson.batches = replace(batches, live_teacher=True)
     for mode, (cache, cached_batches) in offers.items():
         if settings.cache == mode and cache.bytes > store.room():

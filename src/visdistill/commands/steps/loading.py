@@ -40,7 +40,7 @@ def open_with_data(
         usual = task.defaults(catalog, hardware_of(choose_device(settings.device)))["size"]
         size = settings.size or (task.ready_size if is_ready_made(spec, settings.weights) else usual)
         model = _trained(
-            create_named(spec, draft_card(catalog, size), settings, trust, catalog.eight_bit), spec
+            create_named(spec, draft_card(catalog, spec, size), settings, trust, catalog.eight_bit), spec
         )
         answer_for(model, catalog.classes, settings.class_map)
     elif settings.class_map:

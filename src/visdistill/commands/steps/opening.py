@@ -1,6 +1,7 @@
 """Opening a data set for a command that needs it whole."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -29,7 +30,7 @@ def open_usable(
         warn(warnings)
     if errors := listed(data.problems, "error"):
         raise UserError(f"{data_name(source)} cannot be used as it is.\n{errors}")
-    return data
+    return replace(data, prepared=not data.eight_bit and not isinstance(source, str | Path))
 
 
 def as_source(source: Data) -> Path | Dataset | Mapping[str, Dataset]:

@@ -1,6 +1,5 @@
 """Teacher outputs on disk, one file for each input."""
 
-import hashlib
 import shutil
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from visdistill.files import atomic
+from visdistill.fingerprints import digest
 from visdistill.structures import Signals
 
 FORMAT = 1
@@ -19,7 +19,7 @@ class Store:
     """A file's name is a hash of all that decides its contents, so a stale entry is never found."""
 
     def __init__(self, root: Path, teacher: str, signals: list[str]) -> None:
-        self.folder = root / _digest(repr((FORMAT, teacher, signals)))
+        self.folder = root / digest(FORMAT, teacher, signals)
 
     def has(self, key: str) -> bool:
         try:
@@ -44,7 +44,7 @@ class Store:
         return held + shutil.disk_usage(existing).free // 2
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{_digest(key)}.safetensors"
+        return self.folder / f"{digest(key)}.safetensors"
 
 
 def bytes_a_row(signals: Signals) -> int:
@@ -56,7 +56,3 @@ def _compact(value: Tensor) -> Tensor:
         limit = torch.finfo(torch.float16).max
         value = value.float().clamp(-limit, limit).half()
     return value.cpu().clone(memory_format=torch.contiguous_format)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
