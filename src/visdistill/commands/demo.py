@@ -20,7 +20,7 @@ _SHARED = {
 }
 _DEMOS: dict[TaskName, dict[str, Any]] = {
     "segmentation": {"scenes": 400, "size": (96, 128), "epochs": 500, "teacher_epochs": 12},
-    "detection": {"scenes": 600, "size": (96, 128), "epochs": 300, "teacher_epochs": 10, "recipe": "boxes"},
+    "detection": {"scenes": 600, "size": (96, 128), "epochs": 240, "teacher_epochs": 10, "recipe": "boxes"},
     "classification": {"scenes": 2000, "size": (48, 48), "epochs": 600, "teacher_epochs": 12},
 }
 

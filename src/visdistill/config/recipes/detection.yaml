@@ -1,5 +1,7 @@
-description: The default for detection.
+description: The default for detection; the teacher's neck and head to start from, then its features and scores.
 tasks: [detection]
-inherit: true
+inherit: true  # where the shapes allow
 terms:
-  - {loss: pkd, layers: [pyramid], weight: 3}
+  # Standardised, so that the weight does not depend on the scale of either network's features.
+  - {loss: pkd, weight: 1.5, layers: [pyramid, middle, last]}
+  - {loss: head_kd, weight: 0.3, temperature: 2}
