@@ -1,4 +1,4 @@
-"""Time and peak memory of `visdistill predict` on four-band scenes of growing size.
+"""Time and peak memory of `visdistill predict` on four-band 16-bit scenes of growing size.
 
     python benchmarks/scene.py [SIDE ...]
 
@@ -31,13 +31,13 @@ def write_scene(path: Path, side: int) -> None:
     rng = np.random.default_rng(0)
     transform = rasterio.Affine(1, 0, 500_000, 0, -1, 4_000_000)
     with rasterio.open(
-        path, "w", "GTiff", side, side, 4, "EPSG:32617", transform, "uint8", tiled=True
+        path, "w", "GTiff", side, side, 4, "EPSG:32617", transform, "uint16", tiled=True
     ) as scene:
         scene.descriptions = BANDS
         for top in range(0, side, STRIP):
             rows = min(STRIP, side - top)
             scene.write(
-                rng.integers(256, size=(4, rows, side), dtype=np.uint8), window=Window(0, top, side, rows)
+                rng.integers(10_000, size=(4, rows, side), dtype=np.uint16), window=Window(0, top, side, rows)
             )
 
 
@@ -48,17 +48,19 @@ def main(scratch: Path) -> bool:
         classes=list("abcdef"),
         class_ids=list(range(6)),
         bands=BANDS,
-        mean=[128] * 4,
-        std=[64] * 4,
+        mean=[5000] * 4,
+        std=[3000] * 4,
         input_size=(256, 256),
     )
-    save_model(create_model("mobile/mobilenetv3_large_100", card, weights="none"), scratch / "model")
+    save_model(
+        create_model("mobile/mobilenetv3_large_100", card, weights="none", eight_bit=False), scratch / "model"
+    )
     print(
         f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | "
         f"---: | ---: |"
     )
     peaks = []
-    for side in map(int, sys.argv[1:] or (5000, 10_000, 20_000)):
+    for side in map(int, sys.argv[1:] or (10_000, 20_000)):
         write_scene(scratch / "scene.tif", side)
         command = [
             "predict",

@@ -16,8 +16,8 @@ from machine import hardware
 
 from visdistill.commands.steps.building import build
 from visdistill.commands.steps.fitting import trainer_for
-from visdistill.commands.steps.job import plan
 from visdistill.commands.steps.lesson import distillation, supervised
+from visdistill.commands.steps.planning import plan
 from visdistill.config.settings import DistillSettings
 from visdistill.data.synthetic import write_demo_data
 

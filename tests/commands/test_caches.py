@@ -10,8 +10,8 @@ from tests.commands.shortcuts import distill, same_weights
 from visdistill import UserError
 from visdistill.commands.steps import teachers
 from visdistill.commands.steps.building import build
-from visdistill.commands.steps.job import plan
 from visdistill.commands.steps.lesson import Lesson, distillation
+from visdistill.commands.steps.planning import plan
 from visdistill.config.settings import DistillSettings
 
 

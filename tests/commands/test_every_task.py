@@ -106,3 +106,16 @@ def test_run_leaves_a_whole_folder_whose_onnx_file_agrees_with_pytorch(case, tmp
 
     frames = next(case.data.rglob("val*.jpg"))
     assert Image.open(visdistill.animate(tmp_path, frames, tmp_path / "a.gif")).width > 4 * 300
+
+
+def test_report_shows_one_run_or_several(streets, tmp_path):
+    student = distill(streets, tmp_path / "taught").models["student"]
+    assert f"{student.score:.1f}" in visdistill.report(tmp_path / "taught").read_text(encoding="utf-8")
+    both = visdistill.report(streets.teacher, tmp_path / "taught", out=tmp_path / "both.html")
+    assert "taught" in both.read_text(encoding="utf-8")
+
+
+def test_the_demo_says_that_it_is_synthetic_and_what_the_teacher_had(tmp_path):
+    visdistill.demo("classification", tmp_path, epochs=2, teacher_epochs=0.1)
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "synthetic" in page and "The teacher learned from 2,000 labelled images" in page

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from visdistill.commands.run import carry_out
-from visdistill.commands.steps.job import plan
+from visdistill.commands.steps.planning import plan
 from visdistill.config.reading import validate
 from visdistill.config.settings import Common, RunSettings
 from visdistill.console import say
@@ -21,7 +21,13 @@ _SHARED = {
 _DEMOS: dict[TaskName, dict[str, Any]] = {
     "segmentation": {"scenes": 400, "size": (96, 128), "epochs": 500, "teacher_epochs": 12},
     "detection": {"scenes": 600, "size": (96, 128), "epochs": 240, "teacher_epochs": 10, "recipe": "boxes"},
-    "classification": {"scenes": 2000, "size": (48, 48), "epochs": 600, "teacher_epochs": 12},
+    "classification": {
+        "scenes": 2000,
+        "size": (48, 48),
+        "epochs": 600,
+        "recipe": "mobile-classifier",
+        "teacher_epochs": 12,
+    },
 }
 
 

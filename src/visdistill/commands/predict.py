@@ -69,7 +69,8 @@ def _require_same_scale(item: ImageItem, task: Task, card: ModelCard) -> None:
     usual = max(abs(mean) + std for mean, std in zip(card.mean, card.std, strict=True))
     if level and not 1 / _OTHER_SCALE < level / usual < _OTHER_SCALE:
         raise UserError(
-            f"{item.path} has values around {level:.3g}, but the model learned from values around {usual:.3g}. "
+            f"{item.path} has values around {level:.3g}, but the model learned from values around "
+            f"{usual:.3g}. "
             "Scale the images as the training images were."
         )
 

@@ -12,10 +12,11 @@ from visdistill.commands.steps.building import build
 from visdistill.commands.steps.estimate import announce, describe, training_seconds
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.commands.steps.fitting import fit, is_finished
-from visdistill.commands.steps.job import Job, plan
+from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import distillation, supervised
 from visdistill.commands.steps.opening import Data
 from visdistill.commands.steps.pictures import galleries
+from visdistill.commands.steps.planning import plan
 from visdistill.config.settings import RunSettings
 from visdistill.console import say
 from visdistill.data.catalog import Item
@@ -46,11 +47,10 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     """`teacher_labels` are the images that the teacher is fine-tuned on, if not the student's."""
     settings, out = job.settings, job.out
     teacher = teachers.as_given(job)
-    tuning, tuning_job = None, replace(job, labelled=teacher_labels or job.labelled)
-    if (rate := settings.teacher_encoder_learning_rate) is not None:
-        tuning_job.settings = settings.model_copy(update={"encoder_learning_rate": rate})
+    tuning = None
     if not teachers.fits(job, teacher):
         teacher = build(job, "teacher")
+        tuning_job = replace(job, labelled=teacher_labels or job.labelled)
         tuning = supervised(tuning_job, teacher, settings.teacher_epochs)
     start = build(job, "student")
     baseline = supervised(job, copy.deepcopy(start), settings.epochs)
@@ -76,7 +76,7 @@ def carry_out(job: Job[RunSettings], teacher_labels: list[Item] | None = None) -
     evidence = Evidence(job)
     if not tuning:
         save_model(teacher, out / "teacher")
-    seconds = fit(tuning_job, tuning, out / "teacher", "Teacher") if tuning else 0
+    seconds = fit(job, tuning, out / "teacher", "Teacher") if tuning else 0
     evidence.score("teacher", teacher, out / "teacher" / WEIGHTS_FILE, seconds)
     seconds = fit(job, baseline, out / "baseline", "Baseline")
     evidence.score("baseline", baseline.model, out / "baseline" / WEIGHTS_FILE, seconds)

@@ -8,9 +8,9 @@ from visdistill.commands.steps.building import build
 from visdistill.commands.steps.estimate import announce, describe, training_seconds
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.commands.steps.fitting import fit, is_finished
-from visdistill.commands.steps.job import plan
 from visdistill.commands.steps.lesson import supervised
 from visdistill.commands.steps.opening import Data
+from visdistill.commands.steps.planning import plan
 from visdistill.config.settings import TrainSettings
 from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.reporting.records import Results

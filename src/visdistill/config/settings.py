@@ -13,6 +13,7 @@ from visdistill.config.recipe import Recipe
 from visdistill.config.values import ClassMap, Folder, Names, RecipeText, Scales, SizeText, Text
 from visdistill.data.views.augmentation import Augmentation
 
+MODEL_SETTINGS = ("model", "teacher", "student", "weights", "teacher_weights", "student_weights")
 MACHINE_SETTINGS = {"device", "workers", "cache_dir", "checkpoint_seconds", "activation_checkpointing"}
 """These may change when a run continues."""
 
@@ -47,8 +48,8 @@ class Training(Common):
     """Peak rate of the new layers. By task."""
     encoder_learning_rate: NonNegativeFloat = 1e-3
     """Peak rate of the pretrained encoder. By task."""
-    transformer_learning_rate: NonNegativeFloat = 5e-5
-    """The same for a pretrained ViT, MiT or ConvNeXt, which a CNN's rate would wreck. Default: 5e-5."""
+    delicate_learning_rate: NonNegativeFloat = 1e-4
+    """The same for encoders that need less: ViT, MiT, ConvNeXt, resnet50_coco. Default: 1e-4."""
     weight_decay: NonNegativeFloat = 0.01
     """Default: 0.01."""
     clip: PositiveFloat = 1
@@ -100,8 +101,6 @@ class DistillSettings(Training):
 class RunSettings(DistillSettings):
     teacher_epochs: PositiveFloat = 1
     """Epochs of the teacher's fine-tuning. By task, data and hardware; follows --epochs if that is given."""
-    teacher_encoder_learning_rate: NonNegativeFloat | None = None
-    """Peak rate of the teacher's encoder. By task, or else --encoder-learning-rate."""
 
 
 class Opening(Common):

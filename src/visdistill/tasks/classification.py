@@ -42,10 +42,10 @@ class Classification(WholeImageTask):
         return {
             "teacher": "resnet50",
             "student": "mobilenetv3_small_100",
-            "recipe": "mobile-classifier",
+            "recipe": "classification",
             "size": with_area((1, 1), max(side, 64) ** 2),
             "batch_size": 128 if gpu else 32,
-            "steps": 20_000 if gpu else 1400,
+            "steps": 20_000 if gpu else 1000,
             "teacher_steps": {"gpu": 5000, "cpu": 400, "slow_cpu": 150}[hardware],
             "learning_rate": 2e-3,
             "encoder_learning_rate": 1.5e-4,
@@ -53,7 +53,6 @@ class Classification(WholeImageTask):
                 "framing": "whole",
                 "zoom": (1, 1.6),
                 "aspect": 1.33,
-                "mixup": 0.4,
                 "colour": 0.8,
             },
         }

@@ -46,7 +46,6 @@ class Detection(WholeImageTask):
             "teacher_steps": {"gpu": 15_000, "cpu": 800, "slow_cpu": 300}[hardware],
             "learning_rate": 3e-3,
             "encoder_learning_rate": 1e-3,
-            "teacher_encoder_learning_rate": 1e-4,
             "augmentation": {"framing": "whole", "zoom": (0.7, 1.4), "aspect": 1.25, "colour": 0.8},
         }
 

@@ -14,6 +14,9 @@ from visdistill.files import atomic
 from visdistill.tasks.task import Piece
 from visdistill.tasks.tiling import BLOCK_MULTIPLE
 
+_GDAL_CACHE_BYTES = 2**26
+"""By default GDAL holds written tiles until they fill a twentieth of the machine's memory."""
+
 
 def mask_path(item: ImageItem, out: Path) -> Path:
     return (out / item.name).with_suffix(".png" if item.profile is None else ".tif")
@@ -49,6 +52,7 @@ def write_mask(item: ImageItem, pieces: Iterable[Piece], values: list[int], out:
         "compress": "deflate",
     }
     with (
+        rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES),
         atomic(mask_path(item, out)) as path,
         rasterio.open(
             path,

@@ -11,18 +11,17 @@ from visdistill.structures import Size
 T = TypeVar("T")
 R = TypeVar("R")
 
-_READ_AHEAD = 4
 _PIXELS_A_BATCH = 2**19
 _IMAGES_A_BATCH = 32
 
 
-def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def read_ahead(read: Callable[[T], R], items: Iterable[T], ahead: int = 4) -> Iterator[R]:
     """`map`, with a few items decoded while the model works on earlier ones."""
-    with ThreadPoolExecutor(_READ_AHEAD) as threads:
+    with ThreadPoolExecutor(ahead) as threads:
         waiting: deque[Future[R]] = deque()
         for item in items:
             waiting.append(threads.submit(read, item))
-            if len(waiting) > _READ_AHEAD:
+            if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

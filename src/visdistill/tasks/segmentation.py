@@ -100,7 +100,8 @@ class Segmentation(Task):
         jobs = (
             (item, *job) for item in items for job in _blocks(predictor.card, predictor.window, item.size)
         )
-        for item, block, tiles, sample in read_ahead(read, jobs):
+        # Only one ahead, as a block of a scene can take hundreds of megabytes.
+        for item, block, tiles, sample in read_ahead(read, jobs, ahead=1):
             if tiles:
                 region = tiling.bounds(tiles)
                 mask = _best(tiling.cut(tiling.blend(predictor, sample.image, tiles), region, block))

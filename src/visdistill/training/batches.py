@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,12 +14,12 @@ from visdistill.data.views.batch import Batch, Origin
 from visdistill.data.views.geometry import draw_placement
 from visdistill.data.views.mixing import draw_blend, draw_mix
 from visdistill.data.views.pool import Pool
-from visdistill.structures import Signals, Size
+from visdistill.distillation.cache.views import ViewsCache
+from visdistill.distillation.cache.warp import WarpCache
+from visdistill.structures import Size
 from visdistill.tasks.task import Task
 
-
-class Cache(Protocol):
-    def signals(self, batch: Batch) -> Signals: ...
+Cache: TypeAlias = WarpCache | ViewsCache
 
 
 class _Stream(IntEnum):

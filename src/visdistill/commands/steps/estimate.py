@@ -34,10 +34,8 @@ def announce(job: Job[Any], lines: list[str], seconds: float) -> None:
     )
     for line in lines:
         say(f"  {line}")
-    say(
-        f"  Estimated training time: "
-        f"{f'{seconds / 60:.0f} minutes' if seconds > 90 else f'{seconds:.0f} seconds'}"
-    )
+    duration = f"{seconds / 60:.0f} minutes" if seconds > 90 else f"{seconds:.0f} seconds"
+    say(f"  Estimated training time: {duration}")
 
 
 def training_seconds(job: Job[Any], lesson: Lesson) -> float:
@@ -48,11 +46,8 @@ def training_seconds(job: Job[Any], lesson: Lesson) -> float:
     seconds = _seconds(lambda: trainer.step(batch, 0).loss.item()) * lesson.steps * rows
     if lesson.distiller.needed:
         taught = lesson.cache.views if lesson.cache else lesson.steps * lesson.batches.rows * rows
-        seconds += (
-            _seconds(lambda: [signal.cpu() for signal in lesson.teach(batch.images).values()])
-            * taught
-            / lesson.batches.rows
-        )
+        a_batch = _seconds(lambda: [signal.cpu() for signal in lesson.teach(batch.images).values()])
+        seconds += a_batch * taught / lesson.batches.rows
     return seconds
 
 

@@ -1,32 +1,26 @@
 """Putting a student, a teacher, a recipe and a cache together."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from visdistill.commands.steps.caching import with_teacher
 from visdistill.commands.steps.job import Job
 from visdistill.config.settings import DistillSettings, Training
 from visdistill.data.views.pool import Pool
-from visdistill.distillation.cache.store import Store
-from visdistill.distillation.cache.views import ViewsCache
-from visdistill.distillation.cache.warp import WarpCache
 from visdistill.distillation.distiller import Distiller
 from visdistill.distillation.teacher import FrozenTeacher
 from visdistill.distillation.terms import build_term
 from visdistill.errors import UserError
-from visdistill.fingerprints import digest
 from visdistill.models.detection import Detector, inherit
-from visdistill.models.folder import weights_fingerprint
 from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
 from visdistill.structures import IGNORE, Signals
-from visdistill.training.batches import Batches
+from visdistill.training.batches import Batches, Cache
 
 _POOL_BYTES = 4 * 2**30
-_EPOCHS_A_VIEW = 3
 
 
 @dataclass
@@ -37,9 +31,15 @@ class Lesson:
     distiller: Distiller
     batches: Batches
     steps: int
-    cache: WarpCache | ViewsCache | None = None
-    cache_mode: str = "off"
     student_only: list[str] = field(default_factory=list)
+
+    @property
+    def cache(self) -> Cache | None:
+        return self.batches.cache
+
+    @property
+    def cache_mode(self) -> str:
+        return self.cache.mode if self.cache else "off"
 
     def teach(self, images: Tensor) -> Signals:
         return self.distiller.teach(images.to(self.model.mean.device))
@@ -102,7 +102,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         distiller.teacher = FrozenTeacher(
             fold_batch_norm(teacher, {layer.source for layer in layers}), layers
         )
-        _choose_cache(job, lesson, teacher)
+        lesson.batches = with_teacher(job, lesson.batches, distiller, teacher)
     return lesson
 
 
@@ -137,43 +137,3 @@ def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches
         augmentation=settings.augmentation,
         seed=settings.seed,
     )
-
-
-def _choose_cache(job: Job[DistillSettings], lesson: Lesson, teacher: Model) -> None:
-    """Gives the lesson the cache that was asked for, or the fastest valid one that fits the disk, or none."""
-    settings, batches, distiller = job.settings, lesson.batches, lesson.distiller
-    identity = digest(weights_fingerprint(teacher), teacher.autocast_dtype, job.data.bands, job.data.nodata)
-    store = Store(settings.cache_dir or job.out / "cache", identity, distiller.needed)
-    example = lesson.teach(batches.view(0).images)
-    warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade
-    if settings.cache == "warp" and not warpable:
-        raise UserError(
-            "--cache warp is for a segmenter's logits and feature maps, without attention terms or "
-            "`degrade`. Use --cache views, off or auto."
-        )
-    # Fewer views than one for each image, labelled or not, would hide images from the student.
-    one_each = max(
-        job.steps(1), math.ceil(len(job.unlabelled) / batches.extra_rows) if batches.extra_rows else 0
-    )
-    views = min(max(job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW), one_each), lesson.steps)
-    offers: dict[str, tuple[WarpCache | ViewsCache, Batches]] = {}
-    # Features do not follow a flip or a zoom as logits do, so they are warped only on request.
-    if warpable and (settings.cache == "warp" or not distiller.needs_features):
-        offers["warp"] = WarpCache(store, batches.pool, batches.size, example), batches
-    if settings.cache == "views" or (views < lesson.steps and not distiller.needs_features):
-        repeating = replace(batches, repeated=views)
-        offers["views"] = ViewsCache(store, repeating.view, views, example), repeating
-    lesson.batches = replace(batches, live_teacher=True)
-    for mode, (cache, cached_batches) in offers.items():
-        if settings.cache == mode and cache.bytes > store.room():
-            raise UserError(
-                f"The `{mode}` cache needs {cache.bytes / 2**30:.1f} GiB, more than half of the free disk at "
-                f"{store.folder.parent}. Use another --cache-dir, fewer --views, or --cache off."
-            )
-        if settings.cache in (mode, "auto") and cache.bytes <= store.room():
-            lesson.cache, lesson.cache_mode, lesson.batches = (
-                cache,
-                mode,
-                replace(cached_batches, cache=cache),
-            )
-            return

@@ -1,4 +1,4 @@
-description: The default for classification; made for a student within 3 M parameters and 15 ms.
+description: A falling temperature on Mixup images, for a student within 3 M parameters and 15 ms.
 tasks: [classification]
 task_weight: 0.1  # alpha 0.9: the teacher counts nine times as much as the labels
 terms:

@@ -12,6 +12,8 @@ from visdistill.structures import Signals
 
 
 class ViewsCache:
+    mode = "views"
+
     def __init__(self, store: Store, view: Callable[[int], Batch], count: int, example: Signals) -> None:
         """`view(i)` draws the same batch every time; `example` is the teacher's answer for one of them."""
         self._store, self._view, self._count = store, view, count

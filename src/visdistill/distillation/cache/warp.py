@@ -14,6 +14,8 @@ from visdistill.structures import Signals, Size
 
 
 class WarpCache:
+    mode = "warp"
+
     def __init__(self, store: Store, pool: Pool, view: Size, example: Signals) -> None:
         """`example` is the live teacher's answer for a batch of views; cached maps get its shapes."""
         self._store, self._pool = store, pool
