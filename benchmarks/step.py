@@ -34,7 +34,11 @@ def main(scratch: Path) -> bool:
         options = {"teacher_weights": "none", "student_weights": "none", "cache": cache}
         job = plan(DistillSettings, data, scratch / "out", None, (), options)
         student = build(job, "student")
-        lesson = distillation(job, student, build(job, "teacher")) if lessons else supervised(job, student, 1)
+        lesson = (
+            distillation(job, student, build(job, "teacher"))
+            if lessons
+            else supervised(job, student, job.settings.epochs)
+        )
         if lesson.cache:
             lesson.cache.fill(lesson.teach)
         for index in range(len(lesson.batches.pool)):  # As after the first epoch.
