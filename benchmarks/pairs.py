@@ -15,7 +15,7 @@ from pathlib import Path
 import visdistill
 from visdistill.config.recipe import read_recipe
 
-SMALL = {"max_side": 240, "size": "128x160", "batch_size": 4}
+SMALL = {"max_side": 160, "size": "64x96", "batch_size": 4}
 PAIRS = [
     # recipe, then teacher and student, each with its weights
     (
@@ -37,9 +37,11 @@ def main(data: str, out: str, *chosen: str) -> bool:
         if chosen and not {name, teacher} & set(chosen):
             continue
         folder = Path(out) / str(number)
-        visdistill.train(data, folder / "teacher", model=teacher, weights=teacher_weights, epochs=1, **SMALL)
+        visdistill.train(
+            data, folder / "teacher", model=teacher, weights=teacher_weights, epochs=0.7, **SMALL
+        )
         recipe = read_recipe(name).model_copy(update={"health_stops": True})
-        options = {"student": student, "student_weights": student_weights, "recipe": recipe, "epochs": 1}
+        options = {"student": student, "student_weights": student_weights, "recipe": recipe, "epochs": 0.5}
         results = visdistill.distill(data, folder / "student", teacher=folder / "teacher", **options, **SMALL)
         log = [json.loads(line)["terms"] for line in (folder / "student/log.jsonl").read_text().splitlines()]
         changes = []
