@@ -8,13 +8,19 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from visdistill.aliases import TaskName
+from visdistill.config.budgets import Budgets
+from visdistill.config.exporting import Exporting
 from visdistill.config.reading import Schema
 from visdistill.config.recipe import Recipe
 from visdistill.config.values import ClassMap, Folder, Names, RecipeText, Scales, SizeText, Text
 from visdistill.data.views.augmentation import Augmentation
 
 MODEL_SETTINGS = ("model", "teacher", "student", "weights", "teacher_weights", "student_weights")
-MACHINE_SETTINGS = {"device", "workers", "cache_dir", "checkpoint_seconds", "activation_checkpointing"}
+MACHINE_SETTINGS = {
+    *("device", "workers", "cache_dir", "checkpoint_seconds", "activation_checkpointing"),
+    *Exporting.model_fields,
+    *Budgets.model_fields,
+}
 """These may change when a run continues."""
 
 
@@ -29,7 +35,9 @@ class Training(Common):
     epochs: PositiveFloat = 1
     """Passes over the labelled images. By task, data and hardware."""
     batch_size: PositiveInt = 8
-    """Labelled images in a step. By task and hardware."""
+    """Labelled images in a step, over all processes. By task and hardware."""
+    accumulate: PositiveInt = 1
+    """Take each process's share of a step in this many parts, to save memory. Default: 1."""
     size: SizeText = (224, 224)
     """HxW: the training crop for segmentation, otherwise the input size. By task, data and hardware."""
     max_side: PositiveInt | None = None
@@ -98,7 +106,7 @@ class DistillSettings(Training):
     """Augmented views of each image in the `views` cache. Default: a third of the epochs."""
 
 
-class RunSettings(DistillSettings):
+class RunSettings(Budgets, Exporting, DistillSettings):
     teacher_epochs: PositiveFloat = 1
     """Epochs of the teacher's fine-tuning. By task, data and hardware; follows --epochs if that is given."""
 
