@@ -1,8 +1,11 @@
 """The settings of an export, shared by `export` and `run`."""
 
-from pydantic import NonNegativeFloat
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat
 
 from visdistill.config.reading import Schema
+from visdistill.config.values import SizeText
 
 
 class Exporting(Schema):
@@ -12,3 +15,7 @@ class Exporting(Schema):
     """Fine-tune for int8 under the teacher. By default `run` does if calibration misses --max-drop."""
     max_drop: NonNegativeFloat | None = None
     """Points that int8 may lose against fp32. Default: 0.5; for detection 1."""
+    shape: SizeText | None = None
+    """HxW: the ONNX files take one image of exactly this size. Default: any batch and any size."""
+    opset: Annotated[int, Field(ge=13)] = 18
+    """The ONNX operator set, from 13. Default: 18."""
