@@ -18,3 +18,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {', '.join(map(repr, near))}?"
     shown = ", ".join(map(repr, names[:12]))
     return f"Known names: {shown}{', ...' if len(names) > 12 else '.'}"
+
+
+def refuse_newer(stored: object, known: int, source: object) -> None:
+    """`stored` is a file's content, whose `format` must be one that this version reads."""
+    found = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(found, int) and found > known:
+        raise UserError(
+            f"{source} has format {found}, but this version reads up to {known}. Upgrade visdistill."
+        )

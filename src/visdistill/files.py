@@ -1,26 +1,83 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one."""
 
 import json
 import os
+import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+from visdistill.faults import full_disk, is_full_disk
+
+_SCRATCH = re.compile(r"\.partial-(\d{1,9})-[0-9a-f]{8}")
+# More than a block, and nothing that a file system can compress.
+_FILLER = os.urandom(2**13)
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to write; it replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.stem}.{os.getpid()}.partial{path.suffix}")
+def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a temporary path to write; it replaces `path` only if the block succeeds.
+
+    A `durable` file also survives a power cut. That takes milliseconds, too long for thousands of files.
+    """
+    # A folder, because safetensors and GDAL put files of their own beside the one that they are given.
+    scratch = path.with_name(f".partial-{os.getpid()}-{os.urandom(4).hex()}")
+    partial = scratch / path.name
     try:
-        yield partial
+        scratch.mkdir(parents=True)
+        try:
+            yield partial
+        except Exception:
+            with suppress(FileNotFoundError):
+                _require_room(partial)
+            raise
+        _require_room(partial)
+        with suppress(OSError):  # safetensors ignores the umask, so no other account could read a model.
+            partial.chmod(scratch.stat().st_mode & 0o666)
+        if durable:
+            _flush(partial, os.O_RDWR)
         partial.replace(path)
+        if durable:
+            with suppress(OSError):  # Windows and some network file systems cannot flush a folder.
+                _flush(path.parent, os.O_RDONLY)
+    except Exception as error:
+        if is_full_disk(error):
+            raise full_disk(path) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
+def _require_room(file: Path) -> None:
+    """Asks the disk itself: torch.save hides why a write failed, and GDAL can close a cut file in silence."""
+    with file.open("r+b") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.write(_FILLER)
+        stream.truncate(size)
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sweep(folder: Path) -> None:
+    """Deletes what killed processes were writing, at any depth. Call it while this one writes nothing."""
+    for parent, names, _ in os.walk(folder):
+        for match in filter(None, map(_SCRATCH.fullmatch, names)):
+            # A restarted container hands out the same process number again.
+            if (writer := int(match[1])) == os.getpid() or not psutil.pid_exists(writer):
+                shutil.rmtree(Path(parent, match[0]), ignore_errors=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with atomic(path, durable) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
