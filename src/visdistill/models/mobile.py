@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from visdistill.models.encoders import Encoder
+from visdistill.models.guided import GuidedEncoder
 from visdistill.models.layers import conv_norm, conv_norm_relu
 from visdistill.models.resizing import resize
 
@@ -56,7 +57,7 @@ class MobileDecoder(nn.Module):
 class MobileSegmenter(nn.Module):
     """Normalised B×C×H×W images to B×K×H/4×W/4 logits."""
 
-    def __init__(self, encoder: Encoder, classes: int, width: int) -> None:
+    def __init__(self, encoder: Encoder | GuidedEncoder, classes: int, width: int) -> None:
         super().__init__()
         self.encoder = encoder
         self.decoder = MobileDecoder(encoder.channels, width)

@@ -127,7 +127,7 @@ class Model(Wrapper):
         if not self.pretrained:
             return []
         if (encoder := self.encoder()) is not None:
-            return list(encoder.parameters())
+            return [weight for weight in encoder.parameters() if weight.requires_grad]
         head = tuple(f"{path}." for path in class_layers(self.net, len(self.card.classes)))
         return [weight for name, weight in self.net.named_parameters() if not name.startswith(head)]
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from visdistill.errors import UserError, suggest
-from visdistill.models import huggingface, mobile, pspnet, torchvision_models
-from visdistill.models.bands import with_normalisation
+from visdistill.models import guided, huggingface, mobile, pspnet, torchvision_models
+from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, with_normalisation
 from visdistill.models.encoders import create_encoder
 from visdistill.models.model import Model
 from visdistill.models.request import Request
@@ -21,6 +21,17 @@ def _create_mobile(head: str, name: str, request: Request) -> Model:
     return Model(net, with_normalisation(card, encoder.mean, encoder.std))
 
 
+def _create_guided(head: str, name: str, request: Request) -> Model:
+    card = request.card
+    options = {"width": 128, "magnification": guided.default_magnification(card.input_size)} | card.options
+    own = create_encoder(name, card.bands, request.pretrained, options=card.options)
+    encoder = guided.GuidedEncoder(own, card.bands, request.pretrained, options["magnification"])
+    net = mobile.MobileSegmenter(encoder, len(card.classes), options["width"])
+    card = request.describe(f"{head}/{name}", options | {"size_multiple": 32, **own.options})
+    # The guide's statistics, as it cannot adapt to others.
+    return Model(net, with_normalisation(card, IMAGENET_MEAN, IMAGENET_STD))
+
+
 def _create_pspnet(head: str, name: str, request: Request, leak: float = 0) -> Model:
     card = request.card
     encoder = create_encoder(name, card.bands, request.pretrained, 8, card.options)
@@ -34,6 +45,7 @@ def _create_pspnet(head: str, name: str, request: Request, leak: float = 0) -> M
 
 HEADS: dict[str, Callable[[str, str, Request], Model]] = {
     "mobile": _create_mobile,
+    "guided": _create_guided,
     "pspnet": _create_pspnet,
     "pspnet_abn": partial(_create_pspnet, leak=0.01),
     **dict.fromkeys(SMP_HEADS, create_smp),
