@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from tests.distillation.nets import Net, batch, hooks, pair, same, snapshot
@@ -13,7 +12,6 @@ from visdistill.distillation import (
     SinkhornAttention,
     health,
 )
-from visdistill.errors import UserError
 
 IMAGES, LABELS = batch()
 
@@ -64,12 +62,12 @@ def test_a_tap_that_falls_silent_is_found():
     assert "'unused' ran on the example but not on this batch" in finding
 
 
-def test_thresholds_warn_and_raise_only_on_request():
+def test_thresholds_count_from_their_epochs():
     distiller = Distiller(*pair(), [L2SSIM(), SinkhornAttention()], IMAGES)
     terms = {"l2_ssim": 0.01, "sinkhorn_attention": 0.002 * 24}
     assert health.check_thresholds(distiller, "cityscapes", terms, epoch=9, miou=50) == []
     assert health.check_thresholds(distiller, "isprs", terms, epoch=20, miou=83) == []
     findings = health.check_thresholds(distiller, "cityscapes", terms, epoch=20, miou=70)
     assert [finding.split()[0] for finding in findings] == ["miou", "l2_ssim"]
-    with pytest.raises(UserError, match="alarm level of 72"):
-        health.check_thresholds(distiller, "cityscapes", terms, epoch=10, miou=70, stop=True)
+    (alarm,) = health.check_thresholds(distiller, "cityscapes", terms, epoch=10, miou=70)
+    assert "alarm level of 72" in alarm

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from visdistill.distillation.balancing import Balancer, LossAware, loss_aware_settings
 from visdistill.distillation.binding import bind_terms
 from visdistill.distillation.layers.taps import Taps
-from visdistill.distillation.schedules import Schedule, Weight, value_at
+from visdistill.distillation.schedules import Schedule, Weight, levels, value_at
 from visdistill.distillation.settings import Count, checked
+from visdistill.distillation.shares import Shares
 from visdistill.distillation.supervision import Criterion, cross_entropy, normalised_labels
 from visdistill.distillation.teacher import FrozenTeacher
 from visdistill.distillation.terms.base import ClassMap, Context, Term
@@ -32,7 +33,8 @@ class Distiller(nn.Module):
 
     `example` is a batch of images, run once through both models to find layers and size adapters.
     `criterion(signals, labels)` is the supervised loss; cross-entropy by default. `total_steps` is how often
-    `advance` will be called; schedules need it.
+    `advance` will be called; schedules need it. `watch_gradients` measures `gradient_shares` even if no term
+    has a `share`.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Distiller(nn.Module):
         class_map: ClassMap | None = None,
         total_steps: int | None = None,
         loss_aware: LossAware | Mapping[str, Any] | bool | None = None,
+        watch_gradients: bool = False,
         ignore_index: int = 255,
     ) -> None:
         super().__init__()
@@ -67,6 +70,9 @@ class Distiller(nn.Module):
         self.teacher = FrozenTeacher(teacher, layers) if teacher is not None and layers else None
         settings = loss_aware_settings(loss_aware, [*self.named_terms, *(term.name for term in terms)])
         self._balancer = Balancer(settings, list(self.named_terms)) if settings and self.named_terms else None
+        wanted = {name: term.share for name, term in self.named_terms.items() if term.share}
+        watched = wanted or (watch_gradients and self.named_terms)
+        self.shares = Shares(wanted, self.total_steps) if watched else None
 
     def forward(
         self,
@@ -86,12 +92,16 @@ class Distiller(nn.Module):
         output, context = self.prepare(
             images, labels, teacher_images=teacher_images, teacher_signals=teacher_signals, valid=valid
         )
-        values, weights = self.measure(context, labels), self.weights
+        values = self.measure(context, labels)
         if not values:
             raise UserError("There is nothing to learn from: give labels, or a teacher and terms.")
+        learning = self.training and torch.is_grad_enabled()
+        if learning and self.shares and self.shares.due(self.steps_done):
+            self.shares.measure(self.steps_done, values, self.student.parameters())
+        weights = self.weights
         loss = torch.stack([weights[name] * value for name, value in values.items()]).sum()
         detached = {name: value.detach() for name, value in values.items()}
-        if self.training and torch.is_grad_enabled():
+        if learning:
             for term in self.named_terms.values():
                 term.observe(context)
             if self._balancer:
@@ -152,7 +162,14 @@ class Distiller(nn.Module):
         weights = {name: term.weight_at(self.progress) for name, term in self.named_terms.items()}
         weights["task"] = value_at(self.task_weight, self.progress)
         multipliers = self._balancer.multipliers if self._balancer else {}
-        return {name: weight * multipliers.get(name, 1.0) for name, weight in weights.items()}
+        weights = {name: weight * multipliers.get(name, 1.0) for name, weight in weights.items()}
+        peaks = {name: max(levels(term.weight)) for name, term in self.named_terms.items()}
+        return self.shares.balanced(weights, peaks) if self.shares else weights
+
+    @property
+    def gradient_shares(self) -> dict[str, float]:
+        """Each term's and the task's share of the student's gradient, as last measured."""
+        return self.shares.under(self.weights) if self.shares else {}
 
     @property
     def needed(self) -> list[str]:
@@ -173,16 +190,23 @@ class Distiller(nn.Module):
     def describe(self) -> list[str]:
         lines = [f"task: weight {self.task_weight}"]
         for name, term in self.named_terms.items():
-            lines += [f"{name}: weight {term.weight}", *(f"  {note}" for note in term.notes)]
+            strength = f"{term.share:.0%} of the gradient" if term.share else f"weight {term.weight}"
+            lines += [f"{name}: {strength}", *(f"  {note}" for note in term.notes)]
         return lines
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"steps_done": self.steps_done, "balancer": self._balancer and self._balancer.state_dict()}
+        return {
+            "steps_done": self.steps_done,
+            "balancer": self._balancer and self._balancer.state_dict(),
+            "shares": self.shares and self.shares.state_dict(),
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.steps_done = state["steps_done"]
         if self._balancer:
             self._balancer.load_state_dict(state["balancer"])
+        if self.shares:
+            self.shares.load_state_dict(state["shares"])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.teacher and recurse:

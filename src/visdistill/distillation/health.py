@@ -13,6 +13,9 @@ from visdistill.distillation.terms.relations import SinkhornAttention
 from visdistill.errors import UserError, suggest
 from visdistill.structures import Targets
 
+_SWAMPING_SHARE = 0.9
+_OPPOSING_COSINE = -0.3
+
 
 def check(distiller: Distiller, images: Tensor, labels: Targets | None = None, **inputs: Any) -> list[str]:
     """What is wrong, in plain words, judged on one batch. Takes a step's inputs and changes nothing."""
@@ -39,6 +42,25 @@ def check(distiller: Distiller, images: Tensor, labels: Targets | None = None, *
                     f"The term {name!r} gives the student no gradient on this batch, so it teaches nothing. "
                     "Check that its layers are not frozen or too small, and that it has the labels it needs."
                 )
+    return findings
+
+
+def check_shares(distiller: Distiller) -> list[str]:
+    """Terms that swamp the others or pull against the labels, if the distiller watches its gradients."""
+    findings = []
+    for name, share in distiller.gradient_shares.items():
+        if name == "task" or distiller.shares is None:
+            continue
+        if share > _SWAMPING_SHARE and distiller.weights["task"]:
+            findings.append(
+                f"The term {name!r} makes over {_SWAMPING_SHARE:.0%} of the student's gradient, and swamps "
+                "the labels and any other term. Lower its `weight`, or give it `share: 0.3`."
+            )
+        if share and distiller.shares.cosines.get(name, 0) < _OPPOSING_COSINE:
+            findings.append(
+                f"The term {name!r} pulls against the labels. Check that the teacher scores well on this "
+                "data and has the same classes, look for wrong labels, or drop the term."
+            )
     return findings
 
 
@@ -99,9 +121,8 @@ def check_thresholds(
     terms: Mapping[str, float | Tensor],
     epoch: float,
     miou: float | None = None,
-    stop: bool = False,
 ) -> list[str]:
-    """Warnings on a step's `terms` and the validation mIoU, in percent; with `stop`, an error instead.
+    """Warnings on a step's `terms` and the validation mIoU, in percent.
 
     The thresholds come from a tutorial and are not calibrated for these losses. Alarms count from epoch 10,
     and targets from epoch 20.
@@ -128,6 +149,4 @@ def check_thresholds(
                     f"{kind} of {limit:g}. Check {advice}."
                 )
                 break
-    if findings and stop:
-        raise UserError("\n".join(findings))
     return findings

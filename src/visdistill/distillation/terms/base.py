@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeAlias, dataclass_transform
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from visdistill.distillation.layers.layer import Layer
@@ -91,6 +92,8 @@ class Term(_Settings):
 
     name: str = "term"
     weight: Weight = 1.0
+    share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Scale the weight so that the term has this share of the student's gradient."""
 
     warps: ClassVar[bool] = True
     """False if a teacher map of the whole image, cropped and flipped, cannot stand for that of the view."""
