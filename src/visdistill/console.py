@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeVar
 
@@ -21,6 +22,15 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 def printable(text: object) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    before, _console.quiet = _console.quiet, True
+    try:
+        yield
+    finally:
+        _console.quiet = before
 
 
 def say(message: object) -> None:

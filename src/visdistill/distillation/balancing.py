@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visdistill.distillation.ranks import mean_over_ranks
 from visdistill.distillation.settings import Count, NonNegative, Positive, check_fields, from_keys
 from visdistill.errors import UserError, suggest
+from visdistill.ranks import mean_over_ranks
 
 
 @dataclass(kw_only=True)

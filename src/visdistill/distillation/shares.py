@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from visdistill.distillation.ranks import mean_over_ranks
 from visdistill.errors import UserError
+from visdistill.ranks import mean_over_ranks
 
 _MEASUREMENTS = 10
 _STEPS_APART = (20, 500)

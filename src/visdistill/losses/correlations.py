@@ -11,6 +11,7 @@ from visdistill.losses.alignment import align, check_levels, match_size
 from visdistill.losses.masks import grid_weights
 from visdistill.losses.numerics import divisor, moments, sample_sd, soften, weighted_mean
 from visdistill.losses.precision import loss
+from visdistill.ranks import summed
 
 ALL_PIXELS = (0, 2, 3)
 
@@ -34,7 +35,7 @@ def dist(
     weights = grid_weights(mask, teacher)
     across_classes = weighted_mean(1 - moments(student, teacher, (1,)).correlation(1e-8), weights)
     across_rows = (1 - moments(student, teacher, ALL_PIXELS, weights).correlation(1e-8)).mean()
-    rows = teacher[:, 0].numel() if weights is None else (weights > 0).sum()
+    (rows,) = summed(teacher.new_full((), teacher[:, 0].numel()) if weights is None else (weights > 0).sum())
     return temperature**2 * (inter * across_classes + intra * across_rows * (rows > 1))
 
 

@@ -8,6 +8,7 @@ from visdistill.losses.alignment import match_size
 from visdistill.losses.masks import check_rows, ignored_label, is_labelled
 from visdistill.losses.numerics import ABSENT, kl, soften, standardize, weighted_mean
 from visdistill.losses.precision import full_precision, loss
+from visdistill.ranks import summed
 
 
 def _mean_of_rows(values: Tensor, weights: Tensor | None, logits: Tensor) -> Tensor:
@@ -27,7 +28,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int | None) -> T
     check_rows("labels", labels, logits)
     valid = is_labelled(labels, ignored_label(ignore_index, logits.shape[1]))
     total = F.cross_entropy(logits, labels.long().where(valid, -1), ignore_index=-1, reduction="sum")
-    return total / valid.sum().clamp_min(1)
+    total, count = summed(total, valid.sum())
+    return total / count.clamp_min(1)
 
 
 @loss

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from visdistill.errors import UserError
+from visdistill.ranks import is_pooled, summed
 
 Axes: TypeAlias = tuple[int, ...]
 
@@ -45,7 +46,8 @@ def weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return values.mean()
     weights = weights.detach().to(values.dtype)
-    return (values * weights).sum() / divisor(weights.sum())
+    total, weight = summed((values * weights).sum(), weights.sum())
+    return total / divisor(weight)
 
 
 def _count(x: Tensor, dims: Axes, weights: Tensor | None) -> Tensor:
@@ -90,10 +92,15 @@ class Moments(NamedTuple):
 def moments(a: Tensor, b: Tensor, dims: Axes, weights: Tensor | None = None) -> Moments:
     """Second moments over the non-negative axes `dims`. `weights` has full size along those axes."""
     # Deviations sum to 0, so the means add nothing to the gradient and stay out of the graph.
-    a = a - _mean(a.detach(), dims, weights)
-    b = b - _mean(b.detach(), dims, weights)
+    means, count = [_mean(x.detach(), dims, weights) for x in (a, b)], _count(a, dims, weights)
+    if joint := 0 in dims and is_pooled():
+        # In float64, so that the mean of a constant stays exact.
+        *totals, count = summed(*(mean.double() * count for mean in means), count)
+        means = [(total / divisor(count)).to(a.dtype) for total in totals]
+    a, b = a - means[0], b - means[1]
     if weights is not None:
         root = weights.sqrt()
         a, b = a.mul_(root), b.mul_(root)
-    aa, bb, ab = ((x * y).sum(dims, keepdim=True) for x, y in ((a, a), (b, b), (a, b)))
-    return Moments(aa, bb, ab, _count(a, dims, weights))
+    sums = [(x * y).sum(dims, keepdim=True) for x, y in ((a, a), (b, b), (a, b))]
+    aa, bb, ab = summed(*sums) if joint else sums
+    return Moments(aa, bb, ab, count)

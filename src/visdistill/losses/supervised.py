@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from visdistill.ranks import summed
 from visdistill.structures import Size
 
 
@@ -11,7 +12,8 @@ def soft_ce(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """Cross-entropy of B×K logits against B×K probabilities. A row of zeros is unlabelled and left out."""
     labelled = targets.sum(dim=1)
     rows = F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
-    return (rows * labelled).sum() / labelled.sum().clamp(min=1)
+    total, count = summed((rows * labelled).sum(), labelled.sum())
+    return total / count.clamp(min=1)
 
 
 def class_shares(labels: Tensor, classes: int, grid: Size) -> Tensor:
@@ -36,8 +38,11 @@ def ce_dice(logits: Tensor, labels: Tensor) -> Tensor:
     shares = class_shares(labels, classes, (logits.shape[2], logits.shape[3])).flatten(0, 2).T.contiguous()
     # Classes first: a softmax along a short last axis does not vectorise.
     log_p = logits.float().transpose(0, 1).flatten(1).contiguous().log_softmax(dim=0)
-    p, truth = log_p.exp(), shares.sum(dim=1)
-    cross_entropy = -(shares * log_p).sum() / truth.sum().clamp(min=1)
-    dice = 2 * (p * shares).sum(dim=1) / ((p * shares.sum(dim=0)).sum(dim=1) + truth).clamp(min=1)
+    p = log_p.exp()
+    likelihood, overlap, predicted, truth = summed(
+        (shares * log_p).sum(), (p * shares).sum(dim=1), (p * shares.sum(dim=0)).sum(dim=1), shares.sum(dim=1)
+    )
+    cross_entropy = -likelihood / truth.sum().clamp(min=1)
+    dice = 2 * overlap / (predicted + truth).clamp(min=1)
     present = truth > 0
     return cross_entropy + ((1 - dice) * present).sum() / present.sum().clamp(min=1)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from torch import nn
@@ -18,6 +19,7 @@ from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
 from visdistill.training import checkpoint
 from visdistill.training.loop import Trainer
+from visdistill.training.memory import keeping_freed_memory
 from visdistill.training.optimiser import Optimisation
 
 FINISHED = "training.json"
@@ -34,18 +36,19 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
         say(f"{label}: already trained in {folder}.")
         load_weights(lesson.model.net, read_checkpoint(folder / WEIGHTS_FILE), folder)
     else:
-        started = time.monotonic()
-        if lesson.cache:
-            lesson.cache.fill(lesson.teach)
-        filling = time.monotonic() - started
-        seconds = trainer_for(job, lesson).fit(
-            lesson.batches,
-            folder,
-            label=label,
-            workers=job.workers,
-            checkpoint_seconds=settings.checkpoint_seconds,
-            review=Review(job, lesson, label),
-        )
+        with keeping_freed_memory() if job.device.type == "cpu" else nullcontext():
+            started = time.monotonic()
+            if lesson.cache:
+                lesson.cache.fill(lesson.teach)
+            filling = time.monotonic() - started
+            seconds = trainer_for(job, lesson).fit(
+                lesson.batches,
+                folder,
+                label=label,
+                workers=job.workers,
+                checkpoint_seconds=settings.checkpoint_seconds,
+                review=Review(job, lesson, label),
+            )
         write_json(
             folder / FINISHED, {"steps": lesson.steps, "seconds": filling + seconds, "cache_seconds": filling}
         )

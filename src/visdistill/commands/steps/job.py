@@ -8,9 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from visdistill import ranks
 from visdistill.commands.steps.frozen_plan import write_plan
 from visdistill.config.settings import Training
 from visdistill.data.catalog import Catalog, Item
+from visdistill.errors import UserError
 from visdistill.tasks.task import Task
 from visdistill.training.hardware import loader_workers
 
@@ -34,6 +36,19 @@ class Job(Generic[S]):
     """Fingerprints of the data and the starting weights."""
     synthetic: bool = False
 
+    def __post_init__(self) -> None:
+        size, parts = self.settings.batch_size, self.parts
+        if size % parts:
+            raise UserError(
+                f"--batch-size {size} does not divide into {parts} equal parts ({ranks.launched()} processes "
+                f"times --accumulate {self.settings.accumulate}). Use --batch-size {size + -size % parts}."
+            )
+
+    @property
+    def parts(self) -> int:
+        """How many batches make a step."""
+        return ranks.launched() * self.settings.accumulate
+
     @property
     def workers(self) -> int:
         return loader_workers(self.device) if self.settings.workers is None else self.settings.workers
@@ -46,4 +61,4 @@ class Job(Generic[S]):
 
     def freeze(self, **decided: Any) -> None:
         self.settings = self.settings.model_copy(update=decided)
-        write_plan(self.out, self.settings, self.inputs)
+        ranks.on_main(lambda: write_plan(self.out, self.settings, self.inputs))

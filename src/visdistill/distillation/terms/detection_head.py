@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from visdistill import losses
+from visdistill import losses, ranks
 from visdistill.distillation.layers.layer import Layer
 from visdistill.distillation.layers.trace import Trace
 from visdistill.distillation.schedules import Temperature, value_at
@@ -51,7 +51,8 @@ class HeadKD(DetectorTerm):
         weights = torch.maximum(student.detach(), teacher).sigmoid().square().flatten()
         temperature = value_at(self.temperature, context.progress)
         mean = losses.binary_kd(student.reshape(-1, 1), teacher.reshape(-1, 1), temperature, weights)
-        return mean * weights.sum().clamp(max=1)  # a batch with no object must not magnify its background
+        (total,) = ranks.summed(weights.sum())
+        return mean * total.clamp(max=1)  # a batch with no object must not magnify its background
 
     def _from_maps(self, context: Context) -> tuple[Tensor, Tensor]:
         ours = self._best_of_groups(context.student["dense.logits"], self.student_groups)

@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
-from visdistill import losses
+from visdistill import losses, ranks
 from visdistill.distillation.schedules import Temperature, Weight
 from visdistill.distillation.settings import Fraction
 from visdistill.distillation.terms.base import Context, Setup
-from visdistill.distillation.terms.masking import blanked, from_all_ranks, mask_for
+from visdistill.distillation.terms.masking import blanked, mask_for
 from visdistill.distillation.terms.paired import FeatureTerm
 from visdistill.losses.alignment import match_size
 
@@ -74,7 +74,10 @@ class CSNKL(FeatureTerm):
 
 
 class PKD(FeatureTerm):
-    """The squared error of standardised channels. With `gather`, they are standardised over all ranks."""
+    """The squared error of standardised channels.
+
+    The commands standardise them over all processes. In your own loop, `gather` does that.
+    """
 
     name: str = "pkd"
     weight: Weight = 6.0
@@ -83,10 +86,8 @@ class PKD(FeatureTerm):
     default_layers = ("pyramid",)
 
     def compare(self, student: Tensor, teacher: Tensor, context: Context, index: int) -> Tensor:
-        mask = context.mask
-        if self.gather and self.training:
-            student, teacher, mask = from_all_ranks(student, teacher, mask)
-        return losses.pkd(student, teacher, mask=mask)
+        with ranks.pooled(self.gather and self.training):
+            return losses.pkd(student, teacher, mask=context.mask)
 
 
 class L2SSIM(FeatureTerm):

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from visdistill import losses
-from visdistill.distillation.ranks import mean_over_ranks
 from visdistill.distillation.schedules import Weight, value_at
 from visdistill.distillation.settings import Count
 from visdistill.distillation.terms.base import Context, Setup
 from visdistill.distillation.terms.logits import LabelledTerm
 from visdistill.distillation.terms.masking import blanked
 from visdistill.errors import UserError
+from visdistill.ranks import mean_over_ranks
 
 _SURVEY_SHARE = 0.1
 _SURVEY_STEPS_IF_LENGTH_UNKNOWN = 100

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from visdistill import losses
-from visdistill.distillation.ranks import mean_over_ranks
 from visdistill.distillation.schedules import Weight
 from visdistill.distillation.settings import Count, NonNegative, Positive
 from visdistill.distillation.terms.base import Context, Setup
@@ -18,6 +17,7 @@ from visdistill.distillation.terms.masking import blanked
 from visdistill.distillation.terms.paired import PairedTerm
 from visdistill.errors import UserError
 from visdistill.losses.alignment import match_size, resize
+from visdistill.ranks import mean_over_ranks
 
 _MOMENTUM = 0.9
 _CRITIC_LOSS_SCALE = 0.1

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from visdistill import losses
+from visdistill import losses, ranks
 from visdistill.distillation.layers.pairing import Pair
 from visdistill.distillation.schedules import Temperature, Weight
 from visdistill.distillation.settings import Count, Fraction, NonNegative
 from visdistill.distillation.terms.base import ClassMap, Context, Setup, check_class_map
-from visdistill.distillation.terms.masking import from_all_ranks, mask_for
+from visdistill.distillation.terms.masking import mask_for
 from visdistill.distillation.terms.paired import PairedTerm
 from visdistill.errors import UserError
 from visdistill.losses.alignment import match_size
@@ -147,7 +147,10 @@ class DKD(LabelledTerm):
 
 
 class DIST(LogitTerm):
-    """Correlations along classes and along rows. With `gather`, the rows are those of all ranks."""
+    """Correlations along classes and along rows.
+
+    The commands correlate the rows of all processes. In your own loop, `gather` does that.
+    """
 
     name: str = "dist"
     temperature: Temperature = 1.0
@@ -156,10 +159,9 @@ class DIST(LogitTerm):
     gather: bool = False
 
     def compare(self, student: Tensor, teacher: Tensor, context: Context, index: int) -> Tensor:
-        mask = mask_for(teacher, context)
-        if self.gather and self.training:
-            student, teacher, mask = from_all_ranks(student, teacher, mask)
-        return losses.dist(student, teacher, self.temperature_at(context), self.inter, self.intra, mask=mask)
+        temperature, mask = self.temperature_at(context), mask_for(teacher, context)
+        with ranks.pooled(self.gather and self.training):
+            return losses.dist(student, teacher, temperature, self.inter, self.intra, mask=mask)
 
 
 class EdgeKD(LogitTerm):

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from visdistill.distillation.ranks import gather
 from visdistill.distillation.terms.base import Context
 from visdistill.losses.masks import grid_weights
 
@@ -16,10 +15,3 @@ def blanked(tensor: Tensor, context: Context) -> Tensor:
     """Zero on the cells that hold no valid pixel. For losses with no mask: there, both sides then agree."""
     weights = grid_weights(mask_for(tensor, context), tensor)
     return tensor if weights is None else tensor.where(weights > 0, 0)
-
-
-def from_all_ranks(
-    student: Tensor, teacher: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    weights = grid_weights(mask, teacher)
-    return gather(student), gather(teacher), None if weights is None else gather(weights[:, 0])
