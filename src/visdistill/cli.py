@@ -4,7 +4,6 @@ import inspect
 import json as json_text
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
@@ -122,7 +121,7 @@ def eval(
     """Score a model or an ONNX file."""
     scores = visdistill.eval(model, data, split=split, trust=trust, **options)
     if json:
-        print(json_text.dumps(asdict(scores), indent=2))
+        print(json_text.dumps(scores.as_json(), indent=2))
         return
     table(
         ("class", scores.metric),

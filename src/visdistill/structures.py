@@ -1,8 +1,9 @@
 """The types that every layer shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor, nn
 
@@ -76,6 +77,19 @@ class Wrapper(nn.Module, ABC):
         """Raw pixels B×C×H×W to what losses need, with no upsampling or decoding."""
 
 
+class Tally(Protocol):
+    """What each image adds to a metric, so that any resample of the images can be scored exactly."""
+
+    def __len__(self) -> int:
+        """The number of images. Each block of a large scene counts as one."""
+
+    def scores(self, counts: Tensor, classes: Sequence[int] | None = None) -> Tensor:
+        """R scores in percent, for N×R `counts` of how often each resample holds each image.
+
+        `classes` limits the metric to those. NaN where a resample holds nothing to score.
+        """
+
+
 @dataclass(frozen=True)
 class Scores:
     """One model's result on one split, in percent."""
@@ -86,3 +100,10 @@ class Scores:
     """`None` for a class that is absent from the split."""
     details: dict[str, Any] = field(default_factory=dict)
     """The task's further figures and curves, as JSON values."""
+    labels: dict[str, int] = field(default_factory=dict)
+    """The split's images, boxes or pixels of each class."""
+    tallies: dict[str, Tally] = field(default_factory=dict, repr=False, compare=False)
+    """Of the whole metric under `all`, and of any parts of it: `boundaries`, `small_objects`."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tallies"}

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from visdistill.errors import UserError
 from visdistill.metrics.shares import percent_by_class
+from visdistill.metrics.tallies import Hits
 from visdistill.structures import Scores
 
 _CALIBRATION_BINS = 15
@@ -38,6 +39,13 @@ class ClassificationScorer:
         self._confidences.append(float(probabilities.max()))
         self._in_top5.append(rank < 5)
 
+    def absorb(self, other: Self) -> None:
+        """Appends another scorer's images."""
+        self._targets += other._targets
+        self._predictions += other._predictions
+        self._confidences += other._confidences
+        self._in_top5 += other._in_top5
+
     def result(self) -> Scores:
         """`confusion` lists [true class, predicted class, images] for the cells that are not empty."""
         if not self._targets:
@@ -57,7 +65,9 @@ class ClassificationScorer:
             "predictions": list(self._predictions),
             "worst": surest_first[~right[surest_first]][:_WORST_MISTAKES].tolist(),
         }
-        return Scores("top1", 100 * int(right.sum()) / len(targets), accuracy, details)
+        labels = dict(zip(self.classes, images.tolist(), strict=True))
+        score = 100 * int(right.sum()) / len(targets)
+        return Scores("top1", score, accuracy, details, labels, {"all": Hits(right, targets)})
 
 
 def agreement(predictions: Sequence[int], others: Sequence[int]) -> float:

@@ -1,20 +1,22 @@
-"""Mean intersection over union, from one confusion matrix over the whole split."""
+"""Mean intersection over union, from pixel counts over the whole split."""
 
 from collections.abc import Sequence
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from visdistill.errors import UserError
 from visdistill.metrics.shares import percent_by_class
+from visdistill.metrics.tallies import Ratios
 from visdistill.structures import IGNORE, Scores
 
 
 class SegmentationScorer:
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = list(classes)
-        self.confusion = torch.zeros(len(classes), len(classes), dtype=torch.int64)
-        """K×K pixel counts: a row for each true class, a column for each predicted one."""
+        self._images: list[np.ndarray] = []
 
     def update(self, prediction: Tensor, target: Tensor) -> None:
         """Adds an image or a window: class indices of the same shape, with `IGNORE` in the target."""
@@ -28,11 +30,26 @@ class SegmentationScorer:
             raise ValueError(f"Class indices must lie between 0 and {count - 1}.")
         # Ignored pixels go to a spare bin, which is quicker than selecting the others.
         cells = torch.where(labelled, target * count + prediction, count**2)
-        self.confusion += cells.flatten().bincount(minlength=count**2 + 1)[:-1].view(count, count).cpu()
+        confusion = cells.flatten().bincount(minlength=count**2 + 1)[:-1].view(count, count)
+        self._images.append(
+            torch.stack([confusion.diagonal(), confusion.sum(1), confusion.sum(0)]).cpu().numpy()
+        )
+
+    def absorb(self, other: Self) -> None:
+        """Appends another scorer's images."""
+        self._images += other._images
+
+    def pixels(self) -> Tensor:
+        """3×N×K: each image's right, labelled and predicted pixels of each class."""
+        return torch.from_numpy(np.array(self._images)).view(-1, 3, len(self.classes)).transpose(0, 1)
+
+    def tally(self) -> Ratios:
+        hits, labelled, predicted = self.pixels()
+        return Ratios(hits, labelled + predicted - hits)
 
     def result(self) -> Scores:
         """The mean skips a class that is neither labelled nor predicted; one only predicted scores 0."""
-        hits, labelled, predicted = self.confusion.diagonal(), self.confusion.sum(1), self.confusion.sum(0)
+        hits, labelled, predicted = self.pixels().sum(1)
         if not labelled.any():
             raise UserError(
                 "Every pixel of the split is ignored, so there is nothing to score. Check its masks' values."
@@ -45,4 +62,5 @@ class SegmentationScorer:
             "recall": recall,
             "absent": [name for name, value in recall.items() if value is None],
         }
-        return Scores("miou", sum(scored) / len(scored), iou, details)
+        labels = dict(zip(self.classes, labelled.tolist(), strict=True))
+        return Scores("miou", sum(scored) / len(scored), iou, details, labels, {"all": self.tally()})

@@ -1,17 +1,16 @@
-"""The schema of a run's `results.json`. Scores are in percent."""
+"""The schemas of a run's `results.json` and of `comparison.json`. Scores are in percent."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
+from visdistill.aliases import Size, TaskName
 from visdistill.console import printable
 from visdistill.errors import UserError
 from visdistill.files import write_json
-from visdistill.structures import Size, TaskName
 
-FILE_NAME = "results.json"
 FORMAT = 1
 
 FileName = Annotated[str, BeforeValidator(printable)]
@@ -20,6 +19,30 @@ FileName = Annotated[str, BeforeValidator(printable)]
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Stored(Record):
+    """A record that is a file of its own."""
+
+    file_name: ClassVar[str]
+    format: Literal[1] = 1
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.file_name
+        if not path.is_file():
+            raise UserError(f"{folder} has no {path.name}. Give the folder of a finished `visdistill run`.")
+        try:
+            stored = json.loads(path.read_bytes())
+            version = stored.get("format") if isinstance(stored, dict) else None
+            if not (isinstance(version, int) and version > FORMAT):
+                return cls.model_validate(stored)
+        except ValueError as error:
+            raise UserError(f"{path} is damaged. Repeat the run's command to rewrite it.\n{error}") from error
+        raise UserError(f"{path} has format {version}, but this version reads {FORMAT}. Upgrade visdistill.")
+
+    def write(self, folder: Path, name: str | None = None) -> None:
+        write_json(folder / (name or self.file_name), self.model_dump(mode="json", exclude_none=True))
 
 
 class DataRecord(Record):
@@ -37,6 +60,8 @@ class LatencyConditions(Record):
     """How every `latency_ms` of the run was measured, one image at a time."""
 
     device: str
+    """Of the PyTorch models. ONNX files are timed on the CPU."""
+    processor: str | None = None
     threads: int
     input_size: Size
 
@@ -45,7 +70,13 @@ class ModelRecord(Record):
     score: float
     architecture: str | None = None
     params: int | None = None
+    macs: int | None = None
+    """Multiply-adds for one image."""
     bytes: int | None = None
+    memory_bytes: int | None = None
+    """The peak while it answers for one image."""
+    runtime: str | None = None
+    """What ran it, and where: `PyTorch, cuda`."""
     latency_ms: float | None = None
     """The median."""
     latency_p95_ms: float | None = None
@@ -55,6 +86,61 @@ class ModelRecord(Record):
     per_class: dict[str, float | None] = {}
     details: dict[str, Any] = {}
     """`Scores.details`. The report shows a section for each kind of detail that it finds."""
+
+
+class GainRecord(Record):
+    """The student's score less the baseline's, with its 95% interval."""
+
+    points: float
+    low: float | None = None
+    high: float | None = None
+    samples: int
+    """The images or seeds behind it. Fewer than two give no interval."""
+
+
+class PartRecord(Record):
+    """The same comparison on a part of the split."""
+
+    baseline: float
+    student: float
+    gain: GainRecord
+    classes: list[str] = []
+
+
+class SeedRecord(Record):
+    seed: int
+    baseline: float
+    student: float
+
+
+class QuantisationRecord(Record):
+    method: Literal["calibration", "qat"]
+    budget: float
+    """Points that int8 may lose against fp32."""
+    explicit_budget: bool = False
+    """Whether the user gave it, so that missing it is a failure."""
+    search_split: str
+    search_images: int
+    search_drop: float
+    layers: int
+    """Those that could be quantised."""
+    float_layers: list[str] = []
+    simulated_score: float | None = None
+
+
+class BudgetRecord(Record):
+    name: Literal["max_params", "max_latency_ms", "max_memory_mb", "max_gap", "max_drop"]
+    limit: float
+    value: float | None = None
+    """`None` if it could not be measured, which fails."""
+    passed: bool
+
+
+class ShipRecord(Record):
+    role: Literal["onnx", "int8"]
+    file: FileName
+    """Relative to the folder of the results."""
+    reason: str
 
 
 class GalleryRow(Record):
@@ -70,13 +156,30 @@ class Gallery(Record):
     """Whether the pictures show classes by colour, as masks do."""
 
 
-class Results(Record):
-    format: Literal[1] = 1
+class Results(Stored):
+    file_name: ClassVar[str] = "results.json"
     task: TaskName
     metric: str
     split: str
     exported: str | None = None
     """The role of the model in the ONNX file."""
+    chosen_on: str | None = None
+    """The split that chose it."""
+    ship: ShipRecord | None = None
+    budgets: list[BudgetRecord] = []
+    quantisation: QuantisationRecord | None = None
+    gain: GainRecord | None = None
+    """Over images."""
+    seeds: list[SeedRecord] = []
+    seed_gain: GainRecord | None = None
+    """The mean over seeds."""
+    gap_closed: float | None = None
+    """The gain as a share of the teacher's lead over the baseline."""
+    parts: dict[str, PartRecord] = {}
+    """Any of `boundaries`, `small_objects` and `rare_classes`."""
+    gradient_shares: dict[str, float] = {}
+    """Each term's share of the student's gradient, from 0 to 1."""
+    diagnosis: list[str] = []
     data: DataRecord
     recipe: str | None = None
     distillation: list[str] = []
@@ -90,19 +193,32 @@ class Results(Record):
     """By role: `teacher`, `baseline`, `student`, `onnx`, `int8`."""
     galleries: list[Gallery] = []
 
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
-        if not path.is_file():
-            raise UserError(f"{folder} has no {FILE_NAME}. Give the folder of a finished `visdistill run`.")
-        try:
-            stored = json.loads(path.read_bytes())
-            version = stored.get("format") if isinstance(stored, dict) else None
-            if not (isinstance(version, int) and version > FORMAT):
-                return cls.model_validate(stored)
-        except ValueError as error:
-            raise UserError(f"{path} is damaged. Repeat the run's command to rewrite it.\n{error}") from error
-        raise UserError(f"{path} has format {version}, but this version reads {FORMAT}. Upgrade visdistill.")
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / FILE_NAME, self.model_dump(mode="json", exclude_none=True))
+class RecipeRecord(Record):
+    recipe: FileName
+    score: float | None = None
+    gain: GainRecord | None = None
+    """Over images."""
+    seeds: list[SeedRecord] = []
+    seed_gain: GainRecord | None = None
+    """Filled in from `seeds` when the comparison is written."""
+    train_seconds: float | None = None
+    cache: str | None = None
+    """The mode of the teacher cache."""
+    failure: FileName | None = None
+    """Why it has no score."""
+
+
+class Comparison(Stored):
+    """Several recipes under one teacher, against one baseline."""
+
+    file_name: ClassVar[str] = "comparison.json"
+    task: TaskName
+    metric: str
+    split: str
+    data: DataRecord
+    teacher: ModelRecord
+    baseline: ModelRecord
+    recipes: list[RecipeRecord]
+    """Best first, once written."""
+    notes: list[str] = []
