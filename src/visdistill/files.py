@@ -78,7 +78,8 @@ def sweep(folder: Path) -> None:
 
 def write_text(path: Path, text: str, durable: bool = True) -> None:
     with atomic(path, durable) as partial:
-        partial.write_text(text, encoding="utf-8")
+        # A file name may hold bytes that are no text.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: object) -> None:

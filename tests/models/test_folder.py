@@ -91,7 +91,7 @@ def test_a_failed_save_leaves_the_old_model(saved, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("visdistill.models.folder.save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(UserError, match="disk is full"):
         save_model(create_model("tiny_wide", draft()), tmp_path)
     assert same_weights(load_model(tmp_path), saved)
 

@@ -55,3 +55,19 @@ def test_a_saved_configuration_cannot_name_code(hub, tmp_path):
     config = load_model(tmp_path).net.config
     assert config._attn_implementation in ("sdpa", "eager")
     assert not getattr(config, "auto_map", None)
+
+
+def test_a_model_gets_the_pixels_that_its_own_processor_would_make(tmp_path, capfd):
+    """MobileViT takes blue, green and red from 0 to 1, and its settings file does not say so."""
+    import transformers as hf
+
+    sizes = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "num_attention_heads": 1}
+    config = hf.MobileViTConfig(image_size=64, initializer_range=0.5, **sizes)
+    net = hf.MobileViTForImageClassification(config).eval()
+    net.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"do_resize": false, "do_center_crop": false}')
+    images = pixels(size=(64, 64)) // torch.tensor([1, 2, 8], dtype=torch.uint8)[:, None, None]
+    expected = net(**hf.AutoImageProcessor.from_pretrained(tmp_path)(images, return_tensors="pt")).logits
+    model = create_model(f"hf:{tmp_path}", draft("classification", size=(64, 64)), keep_head=True).eval()
+    assert torch.allclose(model(images), expected, rtol=1e-2, atol=1e-3 * expected.abs().max().item())
+    assert "Loading weights" not in capfd.readouterr().err

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from visdistill.commands.steps.opening import MEMO, Data, as_source
+from visdistill.commands.steps.own_outputs import replacing_own
 from visdistill.data.contact_sheet import contact_sheet
+from visdistill.data.finding.files import CONTACT_SHEET
 from visdistill.data.opening import open_data
 from visdistill.files import atomic
 from visdistill.structures import TaskName
@@ -30,9 +32,9 @@ def check(
         memo=folder and folder / MEMO,
     )
     sizes = Counter(item.size for items in found.splits.values() for item in items)
-    sheet = folder / "contact_sheet.jpg" if folder and sizes else None
+    sheet = folder / CONTACT_SHEET if folder and sizes else None
     if sheet:
-        with atomic(sheet) as partial:
+        with replacing_own(sheet.parent, [sheet]), atomic(sheet) as partial:
             contact_sheet(found).save(partial, quality=90)
     return {
         "usable": all(problem.severity != "error" for problem in found.problems),

@@ -10,7 +10,7 @@ from PIL import Image
 
 from visdistill.commands.steps.building import ModelSpec, images_for, predictor_for
 from visdistill.commands.steps.loading import averaging, inference_settings, open_without_data
-from visdistill.commands.steps.own_outputs import claim, written_before
+from visdistill.commands.steps.own_outputs import replacing_own, written_before
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
 from visdistill.data.images import ImageItem
@@ -54,11 +54,11 @@ def predict(
         for item in spread(items, _SCALE_CHECKS):
             _require_same_scale(item, task, opened.card)
     pictures = [_overlay_path(item, out) for item in items if overlays]
-    claim(out, task.files(items, out) + pictures)
     predictor = predictor_for(opened, **averaging(settings, opened))
     pieces = predictions(task, predictor, items, "Predicting")
     found = _with_overlays(pieces, task, predictor.classes, out) if overlays else pieces
-    task.write(found, predictor, out, label_ids)
+    with replacing_own(out, task.files(items, out) + pictures):
+        task.write(found, predictor, out, label_ids)
     say(f"Wrote the predictions for {len(items):,} images to {out}.")
     return out
 

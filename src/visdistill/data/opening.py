@@ -46,6 +46,8 @@ def open_data(
         return assemble(draft, surveyed, Settings(), dataset_classes(draft, surveyed), "Dataset")
     skip = {os.path.realpath(path) for path in (unlabelled, memo and memo.parent) if path}
     folder = list_source(Path(source).expanduser(), skip)
+    if memo:
+        _require_apart(memo.parent, folder.root)
     draft = recognise(folder, task or folder.settings.task)
     apply_split_lists(draft, folder)
     _drop_repeats(draft)
@@ -57,6 +59,13 @@ def open_data(
     inside = f"{folder.root}{os.sep}"
     problems = [replace(problem, file=problem.file.removeprefix(inside)) for problem in catalog.problems]
     return replace(catalog, problems=sorted(dict.fromkeys(problems), key=lambda problem: problem.severity))
+
+
+def _require_apart(out: Path, root: Path) -> None:
+    """An output folder is passed over as data, so one that holds data would hide it from then on."""
+    inside = out.is_dir() and root.resolve() in out.resolve().parents
+    if inside and not (out / "config.yaml").exists() and any(file.is_image for file in walk(out)):
+        raise UserError(f"--out {out} holds images of the data set. Choose a new folder.")
 
 
 def _drop_repeats(draft: Draft) -> None:

@@ -9,13 +9,14 @@ from pydantic import ValidationError
 from safetensors.torch import save_file
 from torch import nn
 
-from visdistill.errors import UserError
+from visdistill.errors import UserError, refuse_newer
 from visdistill.files import atomic, write_json
 from visdistill.fingerprints import digest, tensor_digests
 from visdistill.models.architectures import build
 from visdistill.models.card import ModelCard
 from visdistill.models.checkpoints import State, load_weights, read_checkpoint
-from visdistill.models.custom import PASSED
+from visdistill.models.custom import PASSED, is_own_code
+from visdistill.models.hub import offline
 from visdistill.models.model import Model
 from visdistill.models.request import Request
 
@@ -38,14 +39,29 @@ def load_model(folder: str | Path, trust: Sequence[str] = (), module: nn.Module 
     """
     folder = Path(folder)
     card = read_card(folder)
-    with torch.random.fork_rng(
-        devices=[]
-    ):  # its random start is overwritten, and must not shift a seeded run
-        model = build(_trusted_spec(folder, card, trust) if module is None else module, Request(card))
+    spec = _trusted_spec(folder, card, trust) if module is None else module
+    # Its random start is overwritten, and must not shift a seeded run.
+    with torch.random.fork_rng(devices=[]):
+        model = build(spec, Request(card)) if is_own_code(spec) else _rebuilt(card, folder)
     model.card = card
     load_weights(model.net, read_checkpoint(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
     model.trained = True
     return model.eval()
+
+
+def _rebuilt(card: ModelCard, folder: Path) -> Model:
+    """The card may be a stranger's, and a transformers configuration can name others to be fetched."""
+    try:
+        with offline():
+            return build(card.architecture, Request(card))
+    except UserError:
+        raise
+    except Exception as error:  # Each library refuses odd settings in its own way.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{folder / CARD_FILE} describes no network that can be built without a download ({cause}). "
+            "Restore the file as it was saved, or install the versions of the libraries that wrote it."
+        ) from error
 
 
 def _trusted_spec(folder: Path, card: ModelCard, trust: Sequence[str]) -> str:
@@ -76,15 +92,16 @@ def read_card(folder: Path) -> ModelCard:
             else "Give a folder that `train` or `distill` wrote."
         )
         raise UserError(f"{folder} is no model folder: it has no {CARD_FILE}. {remedy}")
+    return parse_card(path.read_bytes(), path)
+
+
+def parse_card(text: str | bytes, path: Path) -> ModelCard:
+    """The card in a model folder, or in the metadata of an ONNX file."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Copy it again.") from error
-    known = ModelCard.model_fields["format"].default
-    if isinstance(content, dict) and isinstance(found := content.get("format"), int) and found > known:
-        raise UserError(
-            f"{path} has format {found}, and this visdistill reads up to {known}. Upgrade visdistill."
-        )
+    refuse_newer(content, ModelCard.model_fields["format"].default, path)
     try:
         return ModelCard.model_validate(content)
     except ValidationError as error:

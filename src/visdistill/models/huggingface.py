@@ -4,14 +4,17 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from visdistill.errors import UserError
-from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, spread_first_convolution, with_normalisation
+from visdistill.models.bands import spread_first_convolution, with_normalisation
+from visdistill.models.hf_pixels import Pixels, measure, take_rgb
+from visdistill.models.hub import offline
 from visdistill.models.model import Model
 from visdistill.models.outputs import replace_class_layers
 from visdistill.models.request import Request, downloading
@@ -27,26 +30,28 @@ class Source:
         except ImportError as error:
             raise UserError(f"{spec} needs transformers: pip install 'visdistill[hf]'") from error
         self.library, self.spec, self.home = transformers, spec, spec.removeprefix("hf:")
-        processor = {}
+        self.pixels = Pixels()
         if "hf_config" in options:
             settings = options["hf_config"]
         else:
-            with downloading(spec):
+            with self._fetching():
                 found = transformers.AutoConfig.from_pretrained(self.home, trust_remote_code=False)
-                processor = self._processor_settings()
+                self.pixels = self._pixels(found.model_type)
             settings = json.loads(found.to_json_string(use_diff=False))
         self.options = {"hf_config": _without_code(settings)}
-        self.config = transformers.AutoConfig.for_model(**_without_code(settings))
-        # A processor that names no statistics leaves them to its class, as for a folder with no processor.
-        normalises = processor.get("do_normalize", True)
-        self.mean = _per_colour(processor.get("image_mean") or IMAGENET_MEAN if normalises else 0.0)
-        self.std = _per_colour(processor.get("image_std") or IMAGENET_STD if normalises else 1.0)
+        with offline():
+            self.config = transformers.AutoConfig.for_model(**_without_code(settings))
+        self.mean, self.std = self.pixels.mean, self.pixels.std
 
-    def _processor_settings(self) -> dict[str, Any]:
-        path = self.library.utils.cached_file(
+    def _pixels(self, model_type: str) -> Pixels:
+        """ImageNet's statistics for a model that has no processor."""
+        if model_type != "timm_wrapper" and not self.library.utils.cached_file(
             self.home, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False
+        ):
+            return Pixels()
+        return measure(
+            self.library.AutoImageProcessor.from_pretrained(self.home, trust_remote_code=False), self.spec
         )
-        return self.library.ImageProcessingMixin.get_image_processor_dict(path)[0] if path else {}
 
     def supports(self, auto_class: str) -> bool:
         return type(self.config) in getattr(self.library, auto_class)._model_mapping
@@ -62,7 +67,7 @@ class Source:
         common = {"trust_remote_code": False, "dtype": torch.float32}
         if not pretrained:
             return loader.from_config(self.config, **common), False
-        with downloading(self.spec), self._quiet():
+        with self._fetching():
             net, found = loader.from_pretrained(
                 self.home, config=self.config, output_loading_info=True, **common
             )
@@ -72,18 +77,21 @@ class Source:
         new = "norm" if auto_class == "AutoBackbone" else "pooler"
         if lacking := sorted(k for k in missing if k.startswith(body) and new not in k):
             raise UserError(f"{self.spec} has no weights for {', '.join(lacking[:5])}. Choose another model.")
+        take_rgb(net, self.pixels)
         return net.train(), not missing
 
     @contextmanager
-    def _quiet(self) -> Iterator[None]:
-        """transformers prints a table of keys whenever a head is new or dropped, which here is intended."""
+    def _fetching(self) -> Iterator[None]:
+        """In silence: transformers prints a table of keys whenever a head is new, which here is intended."""
         logging = self.library.logging
-        level = logging.get_verbosity()
+        level, hook = logging.get_verbosity(), logging.set_tqdm_hook(_only_download_bars)
         logging.set_verbosity_error()
         try:
-            yield
+            with offline() if Path(self.home).is_dir() else nullcontext(), downloading(self.spec):
+                yield
         finally:
             logging.set_verbosity(level)
+            logging.set_tqdm_hook(hook)
 
     def encoder(self, pretrained: bool) -> tuple[nn.Module, int]:
         """A network for `feature_maps`, and its patch size if it is a plain ViT, else 1."""
@@ -176,6 +184,8 @@ def _freeze_unused(net: nn.Module) -> None:
 
 def _without_code(settings: Any) -> Any:
     """Drops the settings through which a configuration can name code or kernels to fetch."""
+    if isinstance(settings, list):
+        return [_without_code(value) for value in settings]
     if not isinstance(settings, dict):
         return settings
     return {
@@ -185,5 +195,5 @@ def _without_code(settings: Any) -> Any:
     }
 
 
-def _per_colour(value: Any) -> list[float]:
-    return [float(value)] * 3 if isinstance(value, int | float) else list(value)
+def _only_download_bars(make: Any, arguments: tuple[Any, ...], settings: dict[str, Any]) -> Any:
+    return make(*arguments, **settings | ({"disable": True} if settings.get("unit") != "B" else {}))

@@ -1,23 +1,51 @@
-"""Keeping predictions from replacing files that are not predictions, such as images or true masks."""
+"""Keeping a command from replacing files that it did not write, such as images or corrected masks."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from visdistill.errors import UserError
-from visdistill.files import write_text
+from pydantic import TypeAdapter
 
-_LIST = ".predicted"
+from visdistill.commands.steps.claim import locked
+from visdistill.commands.steps.inputs import file_digest
+from visdistill.errors import UserError
+from visdistill.files import write_json
+
+_LEDGER = ".written"
+_REMEDY = "Move it, or choose another --out."
+_DIGESTS = TypeAdapter(dict[str, str | None])
+"""By path in the folder. `None` while the file is being written."""
 
 
 def written_before(out: Path) -> set[Path]:
-    names = json.loads((out / _LIST).read_bytes()) if (out / _LIST).exists() else []
-    return {out.resolve() / name for name in names}
+    return {out.resolve() / name for name in _read(out)}
 
 
-def claim(out: Path, paths: list[Path]) -> None:
-    """Records that these files in `out` are about to be written, unless one of them is the user's."""
-    root, ours = out.resolve(), written_before(out)
-    wanted = {root / path.relative_to(out) for path in paths}
-    if taken := sorted(path for path in wanted - ours if path.exists()):
-        raise UserError(f"Predicting would replace {taken[0]}, which is no prediction. Choose another --out.")
-    write_text(out / _LIST, json.dumps(sorted(str(path.relative_to(root)) for path in ours | wanted)))
+@contextmanager
+def replacing_own(out: Path, paths: list[Path]) -> Iterator[None]:
+    """Around writing these files in `out`. Refuses if one exists and is not as an earlier call left it."""
+    with locked(out):
+        ledger, wanted = _read(out), {path.relative_to(out).as_posix(): path for path in paths}
+        for name, path in wanted.items():
+            if path.exists() and (name not in ledger or not path.is_file()):
+                raise UserError(f"This would replace {path}, which visdistill did not write. {_REMEDY}")
+            if path.exists() and ledger[name] not in (None, file_digest(path)):
+                raise UserError(f"This would replace {path}, which has been edited. {_REMEDY}")
+        write_json(out / _LEDGER, ledger | dict.fromkeys(wanted))
+        try:
+            yield
+        finally:
+            ledger = {name: digest for name, digest in ledger.items() if name not in wanted}
+            ledger |= {name: file_digest(path) for name, path in wanted.items() if path.is_file()}
+            if ledger:
+                write_json(out / _LEDGER, ledger)
+            else:
+                (out / _LEDGER).unlink()
+
+
+def _read(out: Path) -> dict[str, str | None]:
+    """Without a readable ledger, every file counts as the user's."""
+    with suppress(OSError, ValueError):
+        return _DIGESTS.validate_python(json.loads((out / _LEDGER).read_bytes()))
+    return {}

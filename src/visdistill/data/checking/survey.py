@@ -91,7 +91,7 @@ def survey(draft: Draft, settings: Settings, memo: Path | None, threads: bool) -
     finally:
         pool.shutdown(cancel_futures=True)
     if memo is not None and seen.keys() != known.keys():
-        with files.atomic(memo) as partial:
+        with files.atomic(memo, durable=False) as partial:
             partial.write_bytes(_MEMO.dump_json(seen))
     return surveyed
 

@@ -10,8 +10,18 @@ from visdistill.data.finding.naming import IMAGE_SUFFIXES, folder_holds_masks, s
 from visdistill.data.reading.sources import ImageFiles
 from visdistill.errors import UserError
 
-_OUTPUTS = {"model.json", "report.html", "contact_sheet.jpg"}
-_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found"}
+_OUTPUTS = {"model.json", "report.html"}
+CONTACT_SHEET = "contact_sheet.jpg"
+_JUNK = {
+    "thumbs.db",
+    "desktop.ini",
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "lost+found",
+    CONTACT_SHEET,
+}
 
 
 @dataclass(slots=True)
@@ -83,7 +93,8 @@ def walk(folder: Path, skip: Collection[str] = ()) -> Iterator[File]:
                 continue
             if entry.is_dir():
                 yield from visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-            else:
+            # Reading a pipe or a device never ends. A broken link stays, to be reported.
+            elif entry.is_file() or not Path(entry.path).exists():
                 yield File(entry.path, prefix + entry.name)
 
     return visit(absolute(folder), "", frozenset())

@@ -150,7 +150,7 @@ def _known_keys(given: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]
 def find_settings(folder: Path) -> Path | None:
     """The folder's dataset YAML: the one with a usual name, or else the only one that speaks of data."""
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
-    files = [path for path in files if not path.name.startswith(".")]
+    files = [path for path in files if path.is_file() and not path.name.startswith(".")]
     about_data = re.compile(rb"^(names|classes|colou?rs|train|images|masks|ignore)\s*:", re.MULTILINE)
     found = [path for path in files if path.stem.lower() in ("dataset", "data")]
     found = found or [path for path in files if about_data.search(path.read_bytes())]

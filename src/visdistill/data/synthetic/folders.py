@@ -84,7 +84,7 @@ def _visible_boxes(canvas: Canvas) -> Iterator[dict[str, Any]]:
 
 
 def _save(picture: Image.Image, path: Path) -> None:
-    with atomic(path) as partial:
+    with atomic(path, durable=False) as partial:
         picture.save(partial, quality=92, subsampling=0)
 
 
