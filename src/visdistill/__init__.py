@@ -11,7 +11,9 @@ from visdistill.errors import UserError as UserError
 if TYPE_CHECKING:
     from visdistill import losses as losses
     from visdistill.commands.animate import animate as animate
+    from visdistill.commands.bench import bench as bench
     from visdistill.commands.check import check as check
+    from visdistill.commands.compare import compare as compare
     from visdistill.commands.demo import demo as demo
     from visdistill.commands.distill import distill as distill
     from visdistill.commands.eval import eval as eval
@@ -25,7 +27,10 @@ if TYPE_CHECKING:
     from visdistill.commands.train import train as train
     from visdistill.distillation import *  # noqa: F403
 
-_COMMANDS = "animate check demo distill eval export layers load predict recipes report run train".split()  # noqa: SIM905
+_COMMANDS = {
+    *("demo", "run", "compare", "check", "train", "distill", "eval", "predict", "export", "bench"),
+    *("recipes", "layers", "report", "animate", "load"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,15 @@ from pydantic import BaseModel
 
 import visdistill
 from visdistill.aliases import TaskName
-from visdistill.config.settings import DistillSettings, Inference, Opening, RunSettings, TrainSettings
+from visdistill.config.export_settings import ExportSettings
+from visdistill.config.settings import (
+    CompareSettings,
+    DistillSettings,
+    Inference,
+    Opening,
+    RunSettings,
+    TrainSettings,
+)
 from visdistill.console import printable, say, table
 from visdistill.errors import UserError
 
@@ -38,14 +46,15 @@ Trust = Annotated[
 Json = Annotated[bool, Parameter(help="Print one JSON value on stdout.")]
 
 
-def command(schema: type[BaseModel] | None = None) -> Callable[[Any], Any]:
+def command(schema: type[BaseModel] | None = None, without: tuple[str, ...] = ()) -> Callable[[Any], Any]:
     """Registers a command, whose `**options` become one flag for each field of the schema."""
 
     def register(function: Any) -> Any:
         if schema:
             own = list(inspect.signature(function).parameters.values())[:-1]
-            fields = {name: field for name, field in schema.model_fields.items() if name != "augmentation"}
-            function.__signature__ = inspect.Signature([*own, *(_flag(*item) for item in fields.items())])
+            hidden = ("augmentation", "co_teachers", *without)
+            flags = [_flag(name, schema) for name in schema.model_fields if name not in hidden]
+            function.__signature__ = inspect.Signature([*own, *flags])
             function.__annotations__ = {
                 p.name: p.annotation for p in function.__signature__.parameters.values()
             }
@@ -54,13 +63,17 @@ def command(schema: type[BaseModel] | None = None) -> Callable[[Any], Any]:
     return register
 
 
-def _flag(name: str, field: Any) -> inspect.Parameter:
-    # The schema parses everything but plain numbers, switches and choices, so those others stay text.
-    plain = field.annotation in (int, float, bool) or get_origin(field.annotation) is Literal
-    kind: Any = Annotated[
-        (field.annotation if plain else str) | None, Parameter(help=field.description, group="Settings")
-    ]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+def _flag(name: str, schema: type[BaseModel]) -> inspect.Parameter:
+    field = schema.model_fields[name]
+    switch = field.annotation == bool | None
+    kind: Any = str  # The schema parses everything but plain numbers, switches and choices.
+    if switch or field.annotation in (int, float, bool) or get_origin(field.annotation) is Literal:
+        kind = field.annotation
+    elif name == "teacher" and "co_teachers" in schema.model_fields:
+        kind = list[str]
+    flag = Parameter(help=field.description, group="Settings", negative=f"--no-{name}" if switch else ())
+    annotation = Annotated[kind | None, flag]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 @command()
@@ -73,6 +86,21 @@ def demo(*, task: TaskName = "segmentation", out: Path | None = None, device: st
 def run(data: Data, /, *, out: Out, config: Config = None, trust: Trust = (), **options: Any) -> None:
     """Train a teacher and a baseline, distil a student, export it and report. Repeat it to continue."""
     visdistill.run(data, out, config=config, trust=trust, **options)
+
+
+@command(CompareSettings, without=("recipe",))
+def compare(
+    data: Data,
+    /,
+    *,
+    recipes: Annotated[str, Parameter(help="Names or YAML files, with commas between them.")],
+    out: Out,
+    config: Config = None,
+    trust: Trust = (),
+    **options: Any,
+) -> None:
+    """Rank several recipes under one teacher, against one baseline. Repeat it to continue, or to add some."""
+    visdistill.compare(data, out, recipes=recipes, config=config, trust=trust, **options)
 
 
 @command()
@@ -148,19 +176,38 @@ def predict(
     visdistill.predict(model, input, out, overlays=overlays, label_ids=label_ids, trust=trust, **options)
 
 
-@command(Opening)
+@command(ExportSettings)
 def export(
     model: Model,
     /,
     *,
     out: Out,
-    data: Annotated[Path | None, Parameter(help="Images to compare the file with PyTorch on.")] = None,
+    data: Annotated[Path | None, Parameter(help="Images to check, calibrate and score the files on.")] = None,
     raw: Annotated[bool, Parameter(help="Leave out a detector's non-maximum suppression.")] = False,
     trust: Trust = (),
     **options: Any,
 ) -> None:
-    """Write model.onnx: raw pixels in, with the class names in its metadata."""
+    """Write model.onnx and, with --int8 or --qat, model.int8.onnx; then measure them."""
     visdistill.export(model, data, out, raw=raw, trust=trust, **options)
+
+
+@command()
+def bench(
+    *files: Annotated[Path, Parameter(help="ONNX files. Several are timed in turns.")],
+    provider: Annotated[str, Parameter(help="An onnxruntime provider: cpu, cuda, tensorrt, ...")] = "cpu",
+    threads: Annotated[int | None, Parameter(help="Default: every core.")] = None,
+    size: Annotated[str | None, Parameter(help="HxW. Default: the file's own.")] = None,
+    batch: Annotated[int | None, Parameter(help="Default: the file's own, or 1.")] = None,
+    seconds: Annotated[float, Parameter(help="Time to spend on each file.")] = 3,
+    json: Json = False,
+) -> None:
+    """Measure the latency and memory of ONNX files on this device."""
+    from visdistill.deploy.stopwatch import as_text
+
+    rows = visdistill.bench(
+        *files, provider=provider, threads=threads, size=size, batch=batch, seconds=seconds
+    )
+    print(json_text.dumps(rows, indent=2) if json else printable(as_text(rows)))
 
 
 @command()

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from visdistill import ranks
 from visdistill.commands.run import carry_out
+from visdistill.commands.steps.claim import claimed
 from visdistill.commands.steps.planning import plan
 from visdistill.config.reading import validate
 from visdistill.config.settings import Common, RunSettings
@@ -39,8 +41,10 @@ def demo(task: TaskName = "segmentation", out: str | Path | None = None, **optio
     validate(Common, {"task": task}, "Options")
     out, settings = Path(out or f"runs/demo-{task}"), dict(_DEMOS[task])
     data = out / "synthetic-scenes"
-    say(f"Generating synthetic street scenes in {data}.")
-    write_demo_data(task, data, labelled=settings.pop("scenes"), unlabelled=0, val=100, size=settings["size"])
-    job = plan(RunSettings, data, out, None, (), _SHARED | settings | options)
-    job.synthetic = True
-    return carry_out(job, teacher_labels=job.data.splits["train"])
+    scenes = {"labelled": settings.pop("scenes"), "unlabelled": 0, "val": 100, "size": settings["size"]}
+    with claimed(out):
+        say(f"Generating synthetic street scenes in {data}.")
+        ranks.on_main(lambda: write_demo_data(task, data, **scenes))
+        job = plan(RunSettings, data, out, None, (), _SHARED | settings | options)
+        job.synthetic = True
+        return carry_out(job, teacher_labels=job.data.splits["train"])

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from visdistill.commands.steps import teachers
+from visdistill import ranks
+from visdistill.commands.steps import diagnosis, teachers
 from visdistill.commands.steps.building import build
-from visdistill.commands.steps.estimate import announce, describe, training_seconds
+from visdistill.commands.steps.claim import claimed
+from visdistill.commands.steps.estimate import Pace, announce, describe
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.commands.steps.fitting import fit, is_finished
+from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import distillation
 from visdistill.commands.steps.opening import Data
-from visdistill.commands.steps.planning import plan
+from visdistill.commands.steps.planning import image_counts, plan
 from visdistill.config.settings import DistillSettings
 from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.reporting.records import Results
@@ -29,7 +32,11 @@ def distill(
 
     `options` are the fields of `DistillSettings`. Called again, it continues where it stopped.
     """
-    job = plan(DistillSettings, data, Path(out), config, trust, options)
+    with claimed(out):
+        return _distill(plan(DistillSettings, data, Path(out), config, trust, options))
+
+
+def _distill(job: Job[DistillSettings]) -> Results:
     teacher = teachers.as_given(job)
     teachers.require_knowledge(job, teacher)
     lesson = distillation(job, build(job, "student"), teacher)
@@ -38,15 +45,21 @@ def distill(
         describe("Student", lesson.model, lesson.steps),
         *lesson.describe(),
     ]
-    announce(job, lines, 0 if is_finished(job.out) else training_seconds(job, lesson))
+    announce(job, lines, 0 if is_finished(job.out) else Pace(job, lesson.model).training(lesson))
     job.freeze(cache=lesson.cache_mode)
-    evidence = Evidence(job)
-    notes = teachers.doubts(job, evidence.score("teacher", teacher))
+    evidence = Evidence(job.data, job.name, job.device)
+    findings = diagnosis.of_plan(lesson, teacher) + diagnosis.of_teacher(
+        job, evidence.score("teacher", teacher)
+    )
     seconds = fit(job, lesson, job.out, "Student")
     evidence.score("student", lesson.model, job.out / WEIGHTS_FILE, seconds)
-    return evidence.record(
-        recipe=job.settings.recipe.name,
-        distillation=lesson.describe(),
-        student_only=lesson.student_only,
-        notes=notes + teachers.caveats(job, teacher),
-    )
+    findings += diagnosis.of_student(job, job.out, evidence.predictors, evidence.scores)
+    story = {
+        "recipe": job.settings.recipe.name,
+        "distillation": lesson.describe(),
+        "student_only": lesson.student_only,
+        "gradient_shares": diagnosis.gradient_shares(job.out),
+        "diagnosis": findings,
+        "notes": teachers.caveats(job, teacher),
+    }
+    return ranks.on_main(lambda: evidence.record(job.out / Results.file_name, **image_counts(job), **story))

@@ -3,9 +3,9 @@
 Where a field says "by task", its value here is only a placeholder for what `Task.defaults` chooses.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from visdistill.aliases import TaskName
 from visdistill.config.budgets import Budgets
@@ -71,6 +71,10 @@ class Training(Common):
     workers: NonNegativeInt | None = None
     """Loader processes. Default: none on a CPU, up to 8 for a GPU."""
 
+    def models(self) -> dict[str, str]:
+        """Every model and checkpoint that is named, by setting."""
+        return {key: name for key in MODEL_SETTINGS if (name := getattr(self, key, None))}
+
 
 class TrainSettings(Training):
     model: Text = ""
@@ -81,7 +85,9 @@ class TrainSettings(Training):
 
 class DistillSettings(Training):
     teacher: Text = ""
-    """The MODEL that teaches. `run` chooses one by task."""
+    """The MODEL that teaches; given several times, an ensemble. `run` chooses one by task."""
+    co_teachers: list[Text] = []
+    """The teachers after the first, if `teacher` was a list."""
     student: Text = ""
     """The MODEL that learns. By task."""
     teacher_weights: Text | None = None
@@ -92,6 +98,10 @@ class DistillSettings(Training):
     """The bands that a new teacher sees. Default: all."""
     teacher_size: SizeText | None = None
     """HxW: the input size of a classifier or detector that teaches. Default: its own, or --size."""
+    teacher_flip: bool = False
+    """Average the teacher's answer with that for the mirrored image (segmentation and classification)."""
+    teacher_scales: Scales = (1.0,)
+    """Average the teacher's answers at these magnifications: 1,1.5 (segmentation)."""
     recipe: RecipeText = Recipe(terms=[])
     """A name from `visdistill recipes`, or a YAML file. By task."""
     class_map: ClassMap = {}
@@ -105,10 +115,42 @@ class DistillSettings(Training):
     views: PositiveFloat | None = None
     """Augmented views of each image in the `views` cache. Default: a third of the epochs."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _split_teachers(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "teacher" not in values:
+            return values
+        if isinstance(names := values["teacher"], list | tuple) and names:
+            return values | {"teacher": names[0], "co_teachers": names[1:]}
+        return {"co_teachers": []} | values  # So that one --teacher replaces all those of a file.
 
-class RunSettings(Budgets, Exporting, DistillSettings):
+    def teachers(self) -> dict[str, str]:
+        return {teacher_key(index): name for index, name in enumerate([self.teacher, *self.co_teachers])}
+
+    def models(self) -> dict[str, str]:
+        return super().models() | (self.teachers() if self.teacher else {})
+
+
+def teacher_key(index: int) -> str:
+    """Also the name of its folder in a run."""
+    return f"teacher_{index + 1}" if index else "teacher"
+
+
+class StudySettings(DistillSettings):
     teacher_epochs: PositiveFloat = 1
     """Epochs of the teacher's fine-tuning. By task, data and hardware; follows --epochs if that is given."""
+    seeds: PositiveInt = 1
+    """Train baseline and student with this many seeds, from --seed on. May be raised on a finished run."""
+    minutes: PositiveFloat | None = None
+    """Choose --epochs and --teacher-epochs so that the whole command takes about this long."""
+
+
+class RunSettings(Budgets, Exporting, StudySettings):
+    pass
+
+
+class CompareSettings(StudySettings):
+    pass
 
 
 class Opening(Common):

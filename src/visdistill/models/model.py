@@ -71,6 +71,10 @@ class Model(Wrapper):
         return ((images - self.mean) / self.std).contiguous(memory_format=layout)
 
     @property
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self.parameters())
+
+    @property
     def channels_last(self) -> bool:
         """False for a user's network that calls `view` in a way that the faster layout forbids."""
         return self.card.options.get("channels_last", True)

@@ -20,7 +20,7 @@ from visdistill.models.model import Model
 from visdistill.structures import Signals, Size
 from visdistill.tasks.logits import probabilities, regroup_logits
 from visdistill.tasks.sizes import typical_size, with_area
-from visdistill.tasks.task import Hardware, Piece, Predictor
+from visdistill.tasks.task import ENCODERS_BEST_FIRST, Hardware, Piece, Predictor
 from visdistill.tasks.whole_image import WholeImageTask
 
 _LABEL_SMOOTHING = 0.1
@@ -42,6 +42,7 @@ class Classification(WholeImageTask):
         return {
             "teacher": "resnet50",
             "student": "mobilenetv3_small_100",
+            "students": list(ENCODERS_BEST_FIRST),
             "recipe": "classification",
             "size": with_area((1, 1), max(side, 64) ** 2),
             "batch_size": 128 if gpu else 32,

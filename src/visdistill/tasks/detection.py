@@ -17,7 +17,7 @@ from visdistill.files import write_json
 from visdistill.metrics.detection import DetectionScorer
 from visdistill.structures import Boxes, Detections, Signals, Size
 from visdistill.tasks.sizes import typical_size, with_area
-from visdistill.tasks.task import Hardware, Piece, Predictor
+from visdistill.tasks.task import ENCODERS_BEST_FIRST, Hardware, Piece, Predictor
 from visdistill.tasks.whole_image import WholeImageTask
 
 _LEAST_VISIBLE = 0.25
@@ -39,6 +39,7 @@ class Detection(WholeImageTask):
         return {
             "teacher": "fcos/resnet50_coco",
             "student": "fcos/mobilenetv3_large_100",
+            "students": [f"fcos/{name}" for name in ENCODERS_BEST_FIRST],
             "recipe": "detection",
             "size": with_area(size, min(max(math.prod(size), 128**2), (640 if gpu else 256) ** 2)),
             "batch_size": 16 if gpu else 8,

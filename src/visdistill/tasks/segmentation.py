@@ -18,7 +18,7 @@ from visdistill.structures import IGNORE, Signals, Size
 from visdistill.tasks.logits import regroup_logits
 from visdistill.tasks.per_pixel import PerPixelTask
 from visdistill.tasks.sizes import scaled, typical_size, with_area, within
-from visdistill.tasks.task import Hardware
+from visdistill.tasks.task import ENCODERS_BEST_FIRST, Hardware
 
 _AUXILIARY_WEIGHT = 0.4
 _LOSS_STRIDE = 4
@@ -42,6 +42,7 @@ class Segmentation(PerPixelTask):
         return {
             "teacher": "mobile/resnet50",
             "student": "mobile/mobilenetv3_large_100",
+            "students": [f"mobile/{name}" for name in ENCODERS_BEST_FIRST],
             "recipe": "segmentation",
             "size": with_area(size, min(math.prod(size), 512 * 1024 if gpu else 256**2)),
             "max_side": max_side,

@@ -19,6 +19,9 @@ from visdistill.structures import Scores, Signals, Size, Targets, TaskName, Wind
 Hardware: TypeAlias = Literal["gpu", "cpu", "slow_cpu"]
 """`slow_cpu` is a processor without bf16 instructions."""
 
+ENCODERS_BEST_FIRST = ("efficientnet_b0", "mobilenetv3_large_100", "resnet18", "mobilenetv3_small_100")
+"""Students to choose from under a budget, by their published ImageNet accuracy."""
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -70,7 +73,10 @@ class Task(ABC):
 
     @abstractmethod
     def defaults(self, data: Catalog, hardware: Hardware) -> dict[str, Any]:
-        """Settings that suit the data and the hardware. `steps` and `teacher_steps` stand for the epochs."""
+        """Settings that suit the data and the hardware.
+
+        `steps` and `teacher_steps` stand for the epochs; `students` are the candidates under a budget.
+        """
 
     @abstractmethod
     def working_size(self, size: Size, view: Size, max_side: int | None) -> Size:

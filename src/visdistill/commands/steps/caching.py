@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from visdistill.commands.steps.job import Job
 from visdistill.config.settings import DistillSettings
+from visdistill.distillation.cache.packing import TopLogits
 from visdistill.distillation.cache.store import Store
 from visdistill.distillation.cache.views import ViewsCache
 from visdistill.distillation.cache.warp import WarpCache
 from visdistill.distillation.distiller import Distiller
 from visdistill.errors import UserError
 from visdistill.fingerprints import digest
+from visdistill.models.ensemble import members_of
 from visdistill.models.folder import weights_fingerprint
 from visdistill.models.model import Model
 from visdistill.training.batches import Batches
@@ -24,8 +26,17 @@ def with_teacher(
 ) -> Batches:
     """The batches with the cache that was asked for, or the fastest valid one that fits the disk, or none."""
     asked = job.settings.cache
-    identity = digest(weights_fingerprint(teacher), teacher.autocast_dtype, job.data.bands, job.data.nodata)
-    store = Store(job.settings.cache_dir or job.out / "cache", identity, distiller.needed)
+    identity = digest(
+        *map(weights_fingerprint, members_of(teacher)),
+        teacher.autocast_dtype,
+        job.settings.teacher_flip,
+        job.settings.teacher_scales,
+        job.data.bands,
+        job.data.nodata,
+    )
+    store = Store(
+        job.settings.cache_dir or job.out / "cache", identity, distiller.needed, TopLogits.suiting(distiller)
+    )
     for cached in _offers(job, batches, distiller, store) if asked != "off" else ():
         assert cached.cache is not None
         if cached.cache.bytes <= store.room():
@@ -56,9 +67,10 @@ def _offers(
         yield replace(batches, cache=WarpCache(store, batches.pool, batches.size, example))
 
     # Fewer views than one for each image, labelled or not, would hide images from the student.
-    unlabelled_pass = math.ceil(len(job.unlabelled) / batches.extra_rows) if batches.extra_rows else 0
+    extra_rows = batches.extra_rows * job.parts
+    unlabelled_pass = math.ceil(len(job.unlabelled) / extra_rows) if extra_rows else 0
     wanted = job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW)
     views = min(max(wanted, job.steps(1), unlabelled_pass), steps)
     if settings.cache == "views" or views < steps:
-        repeating = replace(batches, repeated=views)
-        yield replace(repeating, cache=ViewsCache(store, repeating.view, views, example))
+        repeating = replace(batches, repeated=views * job.parts)
+        yield replace(repeating, cache=ViewsCache(store, repeating.view, views * job.parts, example))

@@ -9,6 +9,8 @@ from visdistill.config.settings import MACHINE_SETTINGS, MODEL_SETTINGS, Trainin
 from visdistill.errors import UserError
 
 _MOST_DEFAULT_PASSES = 100
+_NOT_FOR_RECIPES = {*MACHINE_SETTINGS, *MODEL_SETTINGS, "co_teachers", "unlabelled", "task", "minutes"}
+_LENGTHS = {"epochs", "teacher_epochs"}
 
 
 def given_settings(
@@ -18,6 +20,12 @@ def given_settings(
     stored = read_yaml(Path(config)) if config else {}
     # A run's own config.yaml can start another run, on other inputs.
     stored = {key: value for key, value in stored.items() if key not in ("inputs", "format")}
+    if options.keys() & _LENGTHS:
+        if "minutes" in options:
+            raise UserError("--minutes chooses --epochs and --teacher-epochs. Give either it or them.")
+        stored.pop("minutes", None)
+    if options.get("minutes") or stored.get("minutes"):
+        stored = {key: value for key, value in stored.items() if key not in _LENGTHS}
     return merge(_checked(schema, stored, config), _checked(schema, options, "Options"))
 
 
@@ -27,7 +35,7 @@ def with_defaults(
     if "recipe" in schema.model_fields:
         recipe = given.get("recipe") or read_recipe(defaults["recipe"]).model_dump(mode="json")
         source = f"Recipe {recipe['name']}"
-        if fixed := {*MACHINE_SETTINGS, *MODEL_SETTINGS, "unlabelled", "task"} & recipe["settings"].keys():
+        if fixed := _NOT_FOR_RECIPES & recipe["settings"].keys():
             raise UserError(f"{source} sets {', '.join(sorted(fixed))}. Give that as an option.")
         given = merge(_checked(schema, recipe["settings"], source), given, {"recipe": recipe})
 

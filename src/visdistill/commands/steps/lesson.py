@@ -1,5 +1,6 @@
 """Putting a student, a teacher, a recipe and a cache together."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,11 +11,14 @@ from visdistill.commands.steps.caching import with_teacher
 from visdistill.commands.steps.job import Job
 from visdistill.config.settings import DistillSettings, Training
 from visdistill.data.views.pool import Pool
+from visdistill.distillation.averaged_teacher import AveragedTeacher
 from visdistill.distillation.distiller import Distiller
+from visdistill.distillation.layers.layer import Layer
 from visdistill.distillation.teacher import FrozenTeacher
 from visdistill.distillation.terms import build_term
 from visdistill.errors import UserError
 from visdistill.models.detection import Detector, inherit
+from visdistill.models.ensemble import Ensemble, members_of
 from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
 from visdistill.structures import IGNORE, Signals
@@ -69,7 +73,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
     class_map = ([[job.data.classes.index(name)] for name in subset], [*subset.values()]) if subset else None
     distiller = Distiller(
         student,
-        teacher,
+        members_of(teacher)[0],
         [build_term(_with_band_index(term, job.data.bands), job.trust) for term in recipe.terms],
         batches.view(0).images[:2].to(job.device),
         criterion=partial(job.task.loss, student),
@@ -77,6 +81,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
         class_map=class_map,
         total_steps=steps,
         loss_aware=recipe.loss_aware,
+        watch_gradients=True,
         ignore_index=IGNORE,
     )
     if not distiller.terms:
@@ -85,7 +90,9 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
     lesson = Lesson(student, distiller, batches, steps)
     if recipe.pseudo_samples and not job.unlabelled and not job.task.blends:
         raise UserError(f"Recipe {recipe.name} has `pseudo_samples`, which are for classification.")
-    if (job.unlabelled or recipe.pseudo_samples) and (rows := round(recipe.unlabelled_ratio * batches.rows)):
+    if (job.unlabelled or recipe.pseudo_samples) and (
+        rows := math.ceil(recipe.unlabelled_ratio * batches.rows)
+    ):
         lesson.batches = replace(batches, extra_rows=rows)
         lesson.student_only.append(
             f"{len(job.unlabelled):,} unlabelled images" if job.unlabelled else "blended images"
@@ -98,12 +105,16 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
     ):
         lesson.student_only.append(f"the teacher's weights for {', '.join(parts)}")
     if distiller.teacher:
-        layers = distiller.teacher.layers
-        distiller.teacher = FrozenTeacher(
-            fold_batch_norm(teacher, {layer.source for layer in layers}), layers
-        )
+        distiller.teacher = _folded(settings, teacher, distiller.teacher.layers)
         lesson.batches = with_teacher(job, lesson.batches, distiller, teacher)
     return lesson
+
+
+def _folded(settings: DistillSettings, teacher: Model, layers: list[Layer]) -> FrozenTeacher:
+    members = [fold_batch_norm(member, {layer.source for layer in layers}) for member in members_of(teacher)]
+    if len(members) == 1 and not settings.teacher_flip and settings.teacher_scales == (1,):
+        return FrozenTeacher(members[0], layers)
+    return AveragedTeacher(Ensemble(members, settings.teacher_flip, settings.teacher_scales), layers)
 
 
 def _with_band_index(term: dict[str, Any], bands: list[str]) -> dict[str, Any]:
@@ -133,7 +144,7 @@ def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches
         fill=job.data.mean,
         eight_bit=job.data.eight_bit,
         size=size,
-        rows=settings.batch_size,
+        rows=settings.batch_size // job.parts,
         augmentation=settings.augmentation,
         seed=settings.seed,
     )

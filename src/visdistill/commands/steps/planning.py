@@ -1,24 +1,34 @@
 """From a command's arguments to a job."""
 
-import hashlib
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from visdistill import ranks
+from visdistill.commands.steps.building import build
+from visdistill.commands.steps.choosing import choose_student
 from visdistill.commands.steps.frozen_plan import read_plan, require_same
+from visdistill.commands.steps.inputs import fingerprints
 from visdistill.commands.steps.job import Job, S
 from visdistill.commands.steps.layering import given_settings, with_defaults
 from visdistill.commands.steps.opening import Data, data_name, open_usable
+from visdistill.config.budgets import DeviceBudgets
 from visdistill.config.reading import merge, validate
-from visdistill.config.settings import MACHINE_SETTINGS, MODEL_SETTINGS, Training
+from visdistill.config.settings import (
+    MACHINE_SETTINGS,
+    MODEL_SETTINGS,
+    DistillSettings,
+    RunSettings,
+    Training,
+    teacher_key,
+)
 from visdistill.data.catalog import Catalog, Item
 from visdistill.data.windows import tiles
 from visdistill.errors import UserError
-from visdistill.fingerprints import digest, tensor_digests
-from visdistill.models.folder import WEIGHTS_FILE
+from visdistill.models.model import Model
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Task
 from visdistill.training.evaluation import spread
@@ -36,17 +46,12 @@ def plan(
     options: dict[str, Any],
 ) -> Job[S]:
     """A new plan, or the one that `out` holds if the arguments agree with it."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("The commands train in one process. Start them without torchrun.")
-    modules = {key: value for key, value in options.items() if isinstance(value, nn.Module)}
-    options = {key: value for key, value in options.items() if value is not None}
-    options |= {key: f"module:{type(module).__name__}" for key, module in modules.items()}
+    options, modules = _without_modules(options)
     given = given_settings(schema, config, options)
     frozen, frozen_inputs = read_plan(out, schema)
     if frozen:
         # `auto` is how a decided value was asked for.
         given = {key: value for key, value in given.items() if value != "auto" or key in MACHINE_SETTINGS}
-        require_same(out, frozen, given)
     settings = validate(schema, merge(frozen, given), "Settings")
     trusted = _trusted(settings, options, trust)
 
@@ -61,22 +66,79 @@ def plan(
         defaults = task.defaults(data, hardware_of(device)) | {"task": task.name}
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
-    if settings.augmentation.mixup and not task.blends:
-        raise UserError(f"Mixup is for classification. For {task.name}, use `cutmix`.")
+    _require_suitable(settings, task)
 
     job = Job(settings, data, name, task, device, out, labelled, unlabelled, trusted, modules)
-    job.inputs = _fingerprints(job)
+    if not frozen and "student" not in given and isinstance(settings, RunSettings):
+        job.settings = settings.model_copy(
+            update={"student": _student_within_budgets(job, defaults["students"])}
+        )
+    job.inputs = fingerprints(data, job.settings, modules)
     if frozen:
-        require_same(out, frozen_inputs, job.inputs, show_values=False)
+        # More seeds only add to a run.
+        asked = {key: value for key, value in given.items() if key != "seeds"}
+        require_same(out, frozen | frozen_inputs, asked | dict.fromkeys(frozen_inputs) | job.inputs)
     return job
+
+
+def image_counts(job: Job[Any]) -> dict[str, Any]:
+    """What the results say of the training images."""
+    return {"labelled": len(job.labelled), "unlabelled": len(job.unlabelled), "synthetic": job.synthetic}
+
+
+def _without_modules(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, nn.Module]]:
+    """The options that were given, with a name in place of each module, and those modules by setting."""
+    modules: dict[str, nn.Module] = {}
+
+    def named(key: str, value: Any) -> Any:
+        if key == "teacher" and isinstance(value, list | tuple):
+            return [named(teacher_key(index), member) for index, member in enumerate(value)]
+        if not isinstance(value, nn.Module):
+            return value
+        modules[key] = value
+        return f"module:{type(value).__name__}"
+
+    return {key: named(key, value) for key, value in options.items() if value is not None}, modules
+
+
+def _require_suitable(settings: Training, task: Task) -> None:
+    if settings.augmentation.mixup and not task.blends:
+        raise UserError(f"Mixup is for classification. For {task.name}, use `cutmix`.")
+    if not isinstance(settings, DistillSettings):
+        return
+    wanted = {
+        "Several teachers": settings.co_teachers and not task.averages,
+        "--teacher-flip": settings.teacher_flip and "flip" not in task.averages,
+        "--teacher-scales": settings.teacher_scales != (1,) and "scales" not in task.averages,
+    }
+    if unsuitable := [name for name, wrong in wanted.items() if wrong]:
+        raise UserError(f"{' and '.join(unsuitable)} cannot be used for {task.name}. Leave that out.")
+    if settings.co_teachers and settings.teacher_weights not in (None, "none"):
+        raise UserError("--teacher-weights is for one teacher. Give each of several as a model folder.")
+
+
+def _student_within_budgets(job: Job[Any], candidates: list[str]) -> str:
+    settings = job.settings
+    if not any(getattr(settings, budget) for budget in DeviceBudgets.model_fields):
+        return settings.student
+
+    def make(name: str) -> Model:
+        # Size and speed do not depend on the weights, so none are downloaded.
+        changes = {"student": name, "student_weights": "none"}
+        return build(replace(job, settings=settings.model_copy(update=changes)), "student")
+
+    example = job.task.example(job.data.splits["val"][0], make(candidates[-1]).card)
+    return ranks.on_main(lambda: choose_student(candidates, make, example, settings))
 
 
 def _trusted(settings: Training, options: dict[str, Any], trust: Sequence[str]) -> list[str]:
     """The functions that may be imported. Code that a file names runs only if the user names it too."""
-    typed = [spec for key in MODEL_SETTINGS if (spec := str(options.get(key))).startswith("py:")]
+    given = [options.get(key) for key in MODEL_SETTINGS]
+    names = (name for value in given for name in (value if isinstance(value, list) else [value]))
+    typed = [name for name in map(str, names) if name.startswith("py:")]
     trusted = [name.removeprefix("py:") for name in (*([trust] if isinstance(trust, str) else trust), *typed)]
-    for key in MODEL_SETTINGS:
-        if (spec := getattr(settings, key, None) or "").startswith("py:") and spec[3:] not in trusted:
+    for spec in settings.models().values():
+        if spec.startswith("py:") and spec[3:] not in trusted:
             raise UserError(f"A settings file would run {spec}. If you trust it, add --trust {spec[3:]}.")
     return trusted
 
@@ -94,20 +156,3 @@ def _training_items(data: Catalog, task: Task, settings: Training) -> tuple[list
     labelled = spread(items, max(1, round(settings.label_fraction * len(items))))
     kept = set(map(id, labelled))
     return labelled, [item for item in items if id(item) not in kept] + cut(data.unlabelled)
-
-
-def _fingerprints(job: Job[Training]) -> dict[str, str]:
-    items = (*job.labelled, *job.unlabelled)
-    contents = [(item.name, item.fingerprint) for item in items]
-    found = {"training data": digest(job.data.classes, job.data.bands, job.data.nodata, contents)}
-    for key in MODEL_SETTINGS:
-        if not (spec := getattr(job.settings, key, None)):
-            continue
-        path = Path(spec)
-        file = path / WEIGHTS_FILE if path.is_dir() else path
-        if key in job.modules:
-            found[key] = digest(tensor_digests(job.modules[key]))
-        elif file.is_file():
-            with file.open("rb") as stream:
-                found[key] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return found

@@ -19,6 +19,8 @@ _CURVE_IMAGES = (8, 200)
 _IMAGES_TRAINED_A_CURVE_IMAGE = 100
 _EPOCHS_BETWEEN_HEALTH_CHECKS = 5
 _MOST_HEALTH_CHECKS = 10
+_SETTLED = 0.1
+"""Until this share of training, new heads and adapters make the gradients' balance meaningless."""
 
 
 class Review:
@@ -51,6 +53,8 @@ class Review:
     def _check_health(self, line: dict[str, Any], batch: Batch) -> None:
         recipe = self.job.settings.recipe
         findings = health.check(self.lesson.distiller, **inputs(batch.to(self.job.device)))
+        if line["step"] >= self.lesson.steps * _SETTLED:
+            findings += health.check_shares(self.lesson.distiller)
         if recipe.health:
             findings += health.check_thresholds(
                 self.lesson.distiller, recipe.health, line["terms"], line["epoch"], self.score
@@ -61,3 +65,5 @@ class Review:
             if finding not in self.said:
                 warn(finding)
         self.said.update(findings)
+        if findings:
+            line["findings"] = findings

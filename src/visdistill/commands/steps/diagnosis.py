@@ -1,0 +1,108 @@
+"""Why distillation may not help, in plain words, each time with what to try."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from visdistill.commands.steps.job import Job
+from visdistill.commands.steps.lesson import Lesson
+from visdistill.console import warn
+from visdistill.models.model import Model
+from visdistill.structures import Scores
+from visdistill.tasks.task import Predictor
+from visdistill.training import log
+from visdistill.training.evaluation import evaluate, spread
+
+_NEAR_CHANCE = 1.5
+_USEFUL_LEAD = 2
+"""Points. A smaller gap is within the noise between seeds."""
+_FEWEST_STEPS = 300
+_LARGEST_SIZE_RATIO = 100
+_TRIAL_IMAGES = 32
+_STILL_FALLING = 0.92
+"""The supervised loss of the last quarter of training, as a share of the third quarter's."""
+
+
+def of_plan(lesson: Lesson, teacher: Model) -> list[str]:
+    """What can be told before any training."""
+    found = []
+    if lesson.steps < _FEWEST_STEPS:
+        found.append(
+            f"The student gets only {lesson.steps:,} steps, and will be under-trained. Distillation pays off "
+            "on longer runs: raise --epochs."
+        )
+    ratio = teacher.parameter_count / lesson.model.parameter_count
+    if ratio > _LARGEST_SIZE_RATIO:
+        found.append(
+            f"The teacher has {ratio:,.0f} times the student's parameters, so the student may be too small "
+            "to follow it. Try a larger --student, or distil through a model of middling size."
+        )
+    return _said(found)
+
+
+def of_teacher(job: Job[Any], teacher: Scores, baseline: Scores | None = None) -> list[str]:
+    """What speaks against this teacher, before distilling."""
+    chance, found = job.task.chance(job.data), []
+    remedy = "try more --teacher-epochs, a larger --teacher, or several."
+    if teacher.score <= min(_NEAR_CHANCE * chance, chance + 10):
+        found.append(
+            f"The teacher scores {teacher.score:.1f} {teacher.metric}, which is near chance. Likely causes: "
+            "untrained or wrong weights, another class order, or other bands or normalisation than it "
+            "learned with."
+        )
+    elif baseline and teacher.score < baseline.score + _USEFUL_LEAD:
+        found.append(
+            f"The teacher ({teacher.score:.1f} {teacher.metric}) is "
+            f"{'no' if teacher.score <= baseline.score else 'hardly'} better than the baseline "
+            f"({baseline.score:.1f}), so it has little to teach. It is likely under-trained or too small: "
+            + remedy
+        )
+    return _said(found)
+
+
+def of_student(
+    job: Job[Any], folder: Path, predictors: dict[str, Predictor], scores: dict[str, Scores]
+) -> list[str]:
+    """What the checks during training found, and what keeps the trained student below its teacher."""
+    lines = _log_of(folder)
+    during = list(dict.fromkeys(finding for line in lines for finding in line.get("findings", [])))
+    gap = scores["teacher"].score - scores["student"].score
+    if gap < _USEFUL_LEAD:
+        return during
+    images = spread(job.labelled, _TRIAL_IMAGES)
+    teacher, student = (evaluate(job.task, predictors[role], images).score for role in ("teacher", "student"))
+    return during + _said([_shortfall(gap, teacher - student, [line["terms"]["task"] for line in lines])])
+
+
+def gradient_shares(folder: Path) -> dict[str, float]:
+    """Each term's share of the student's gradient, as a mean over training."""
+    measured = [line["shares"] for line in _log_of(folder) if line.get("shares")]
+    return {name: fmean(shares[name] for shares in measured) for name in next(iter(measured), ())}
+
+
+def _shortfall(gap: float, training_gap: float, losses: list[float]) -> str:
+    behind = f"The student is {gap:.1f} points behind its teacher"
+    if training_gap < gap / 2:
+        return (
+            f"{behind} on new images, but keeps up with it on the training images. It needs more images, and "
+            "they need no labels: give --unlabelled."
+        )
+    quarter = max(1, len(losses) // 4)
+    behind += f", and {training_gap:.1f} on the training images"
+    if len(losses) < 4 or fmean(losses[-quarter:]) < _STILL_FALLING * fmean(losses[-2 * quarter : -quarter]):
+        return f"{behind}. Its loss was still falling, so it is under-trained: raise --epochs."
+    return (
+        f"{behind}. Its loss had levelled off, so it is likely too small: try a larger --student or --size."
+    )
+
+
+def _log_of(folder: Path) -> list[dict[str, Any]]:
+    path = folder / log.FILE_NAME
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+
+def _said(findings: list[str]) -> list[str]:
+    for finding in findings:
+        warn(finding)
+    return findings
