@@ -1,9 +1,5 @@
 """onnxruntime, imported with its usage reporting off."""
 
-import os
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
+from visdistill.deploy.stopwatch import onnxruntime
 
 __all__ = ["onnxruntime"]

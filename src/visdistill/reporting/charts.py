@@ -1,15 +1,17 @@
-"""The report's line charts. Class and term names go in HTML captions, where any script and sign is safe."""
+"""The report's charts. Class and term names go in HTML captions, where any script and sign is safe."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from visdistill.reporting.records import Results
 from visdistill.reporting.saved_run import SavedRun, data_uri
 from visdistill.reporting.tables import TRAINED_ROLES
 from visdistill.reporting.wording import metric_name, role_colour
@@ -44,6 +46,24 @@ class Chart:
     roles: list[str]
     picture: str
     """An SVG data URI."""
+
+
+def trade_off(results: Results) -> Chart | None:
+    """Score against latency. A line runs from each median to its 95th percentile."""
+    timed = {role: model for role, model in results.models.items() if model.latency_ms}
+
+    def draw(axes: Axes) -> None:
+        axes.set(xlabel="latency (ms)", ylabel=f"{metric_name(results.metric)} (%)")
+        for role, model in timed.items():
+            median, colour = model.latency_ms or 0, role_colour(role)
+            axes.plot((median, model.latency_p95_ms or median), [model.score] * 2, color=colour, linewidth=1)
+            # A file often lies on top of its network, so it is a ring around it.
+            ring = {} if role in TRAINED_ROLES else {"markersize": 9, "markerfacecolor": "none"}
+            axes.plot(median, model.score, "o", color=colour, **{"markersize": 5, **ring})
+        axes.margins(0.08, 0.15)
+        axes.set_xlim(left=0)
+
+    return Chart("Score against latency", list(timed), _drawn(draw)) if len(timed) > 1 else None
 
 
 def training_curves(run: SavedRun) -> list[Chart]:
@@ -109,10 +129,9 @@ def _chart(
     title: str, lines: Mapping[str, Points], x_label: str, y_label: str | None = None, diagonal: bool = False
 ) -> Chart:
     """A line for each role. With a `y_label`, both axes are percentages."""
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(3.4, 2.3))
-        axes = figure.add_axes((0.15, 0.18, 0.81, 0.78), xlabel=x_label)
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+
+    def draw(axes: Axes) -> None:
+        axes.set_xlabel(x_label)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if y_label:
@@ -125,6 +144,16 @@ def _chart(
             x, y = np.array([block.mean(axis=0) for block in blocks]).T
             marker = "o" if len(points) <= _MOST_MARKED_POINTS else None
             axes.plot(x, y, color=role_colour(role), linewidth=1.4, marker=marker, markersize=3)
+
+    return Chart(title, list(lines), _drawn(draw))
+
+
+def _drawn(draw: Callable[[Axes], None]) -> str:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(3.4, 2.3))
+        axes = figure.add_axes((0.16, 0.18, 0.8, 0.78))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        draw(axes)
         svg = BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
-    return Chart(title, list(lines), data_uri(svg.getvalue(), "image/svg+xml"))
+    return data_uri(svg.getvalue(), "image/svg+xml")

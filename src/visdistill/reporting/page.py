@@ -9,7 +9,7 @@ from visdistill.console import printable
 from visdistill.data.drawing import class_colours
 from visdistill.errors import UserError
 from visdistill.files import write_text
-from visdistill.reporting import charts, tables, verdict, wording
+from visdistill.reporting import bill, charts, tables, verdict, wording
 from visdistill.reporting.saved_run import SavedRun
 
 
@@ -18,6 +18,10 @@ def write_report(run_folders: Sequence[Path], out: Path) -> None:
     if not run_folders:
         raise UserError("There is nothing to report on. Give the folder of at least one run.")
     runs = [SavedRun(folder, name) for folder, name in zip(run_folders, _names(run_folders), strict=True)]
+    write_page(out, "runs.html", runs=runs, comparable=_comparable(runs))
+
+
+def write_page(out: Path, template: str, **values: object) -> None:
     environment = Environment(
         loader=PackageLoader("visdistill.reporting"),
         autoescape=True,
@@ -26,10 +30,15 @@ def write_report(run_folders: Sequence[Path], out: Path) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        charts=charts, tables=tables, verdict=verdict, wording=wording, class_colours=class_colours, zip=zip
+        bill=bill,
+        charts=charts,
+        tables=tables,
+        verdict=verdict,
+        wording=wording,
+        class_colours=class_colours,
+        zip=zip,
     )
-    page = environment.get_template("page.html").render(runs=runs, comparable=_comparable(runs))
-    write_text(out, printable(page))
+    write_text(out, printable(environment.get_template(template).render(values)))
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from visdistill.aliases import Size, TaskName
 from visdistill.console import printable
@@ -219,6 +219,6 @@ class Comparison(Stored):
     data: DataRecord
     teacher: ModelRecord
     baseline: ModelRecord
-    recipes: list[RecipeRecord]
+    recipes: Annotated[list[RecipeRecord], Field(min_length=1)]
     """Best first, once written."""
     notes: list[str] = []

@@ -1,5 +1,7 @@
 """How the report names and colours roles, and writes figures."""
 
+from visdistill.reporting.records import GainRecord
+
 MISSING = "–"
 
 _METRICS = {"miou": "mIoU", "map": "mAP", "top1": "top-1 accuracy"}
@@ -35,6 +37,18 @@ def percent(value: float | None) -> str:
 
 def signed(points: float | None) -> str:
     return MISSING if points is None else f"{points:+z.1f}".replace("-", "−")
+
+
+def interval(gain: GainRecord | None) -> str:
+    return MISSING if gain is None or gain.low is None else f"{signed(gain.low)} to {signed(gain.high)}"
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def operations(count: float | None) -> str:
+    return f"{count / 1e9:,.2f} G" if count and count >= 1e9 else parameters(count)
 
 
 def parameters(count: float | None) -> str:

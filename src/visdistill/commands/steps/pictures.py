@@ -38,13 +38,14 @@ def compare(
     return panels
 
 
-def galleries(evidence: Evidence) -> list[Gallery]:
-    job, items = evidence.job, evidence.items
+def galleries(evidence: Evidence, out: Path) -> list[Gallery]:
+    """Saves the pictures under the run folder `out`."""
+    task, bands, items = evidence.task, evidence.data.bands, evidence.items
     predictors = {role: evidence.predictors[role] for role in ROLES}
     worst = [items[index] for index in evidence.scores["student"].details.get("worst", [])[:_MISTAKES]]
     chosen = {"Example predictions": spread(items, _EXAMPLES), "The student's most confident mistakes": worst}
     sheets = {
-        title: [(item.name, compare(job.task, predictors, item, job.data.bands, _SIDE)) for item in shown]
+        title: [(item.name, compare(task, predictors, item, bands, _SIDE)) for item in shown]
         for title, shown in chosen.items()
     }
     attention = "Where the last stage attends"
@@ -54,9 +55,9 @@ def galleries(evidence: Evidence) -> list[Gallery]:
     return [
         Gallery(
             title=title,
-            legend=job.task.dense and title != attention,
+            legend=task.dense and title != attention,
             rows=[
-                GalleryRow(caption=name, panels=_save(panels, job.out, f"{sheet}-{row}"))
+                GalleryRow(caption=name, panels=_save(panels, out, f"{sheet}-{row}"))
                 for row, (name, panels) in enumerate(rows)
             ],
         )
@@ -66,10 +67,10 @@ def galleries(evidence: Evidence) -> list[Gallery]:
 
 
 def _attention(evidence: Evidence, item: Item) -> Iterator[tuple[str, Image.Image]]:
-    job = evidence.job
-    image = job.task.example(item, evidence.models["student"].card)
+    data = evidence.data
+    image = evidence.task.example(item, evidence.models["student"].card)
     picture = draw(
-        to_picture(image[0].to(torch.uint8) if job.data.eight_bit else image[0], job.data.bands),
+        to_picture(image[0].to(torch.uint8) if data.eight_bit else image[0], data.bands),
         None,
         [],
         _SIDE,
@@ -79,7 +80,10 @@ def _attention(evidence: Evidence, item: Item) -> Iterator[tuple[str, Image.Imag
         model = evidence.models[role]
         assert isinstance(model, Model)
         try:
-            yield role.capitalize(), heat_map(picture, last_stage_attention(model, image.to(job.device))[0])
+            yield (
+                role.capitalize(),
+                heat_map(picture, last_stage_attention(model, image.to(evidence.device))[0]),
+            )
         except UserError:  # A user's own network may have no stage with a grid.
             continue
 
