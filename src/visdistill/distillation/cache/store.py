@@ -1,58 +1,133 @@
-"""Teacher outputs on disk, one file for each input."""
+"""Teacher outputs on disk, one memory-mapped file for each input."""
 
 import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
+from visdistill import ranks
+from visdistill.console import track
+from visdistill.distillation.cache.packing import TopLogits, pack
+from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.fingerprints import digest
 from visdistill.structures import Signals
 
 FORMAT = 1
+_ALL = slice(None)
+
+
+class Damaged(UserError):
+    """An entry is missing, cut short, or not as it was written."""
 
 
 class Store:
-    """A file's name is a hash of all that decides its contents, so a stale entry is never found."""
+    """A file's name is a hash of all that decides its contents, so a stale entry is never found.
 
-    def __init__(self, root: Path, teacher: str, signals: list[str]) -> None:
-        self.folder = root / digest(FORMAT, teacher, signals)
+    Files appear whole or not at all, so any number of processes and runs can fill one store at once.
+    """
+
+    def __init__(self, root: Path, teacher: str, signals: list[str], top: TopLogits | None = None) -> None:
+        self.folder = root / f"v{FORMAT}-{digest(teacher, signals, top)}"
+        self.signals, self.top = signals, top
+
+    def fill(self, count: int, entry: Callable[[int], tuple[str, Callable[[], Signals]]]) -> None:
+        """Each process checks its share of the entries; `entry(i)` is a key and the way to compute it."""
+        own = ranks.shard(range(count))
+
+        def work() -> None:
+            for key, compute in map(entry, track(own, "Teacher cache", len(own))):
+                if not self.has(key):
+                    self.save(key, compute())
+
+        ranks.on_each(work)
 
     def has(self, key: str) -> bool:
         try:
-            with safe_open(self._path(key), "pt"):
-                return True
-        except (FileNotFoundError, SafetensorError):  # A damaged entry is computed again.
+            with self.open(key) as entry:
+                for name in self.signals:
+                    entry.packed(name)
+        except Damaged:
             return False
+        return True
 
-    def load(self, key: str) -> Signals:
-        return load_file(self._path(key))
+    @contextmanager
+    def open(self, key: str) -> Iterator["Entry"]:
+        path = self._path(key)
+        try:
+            with safe_open(path, "pt") as file:
+                yield Entry(file, key, self.top)
+        except (FileNotFoundError, SafetensorError, _WrongChecksum) as error:
+            raise Damaged(
+                f"The cache file {path} is damaged or gone. Repeat the command: it computes that file again, "
+                "and continues from the last checkpoint."
+            ) from error
 
     def save(self, key: str, signals: Signals) -> None:
-        with atomic(self._path(key)) as partial:
-            save_file({name: _compact(value) for name, value in signals.items()}, partial)
+        tensors = pack(signals, self.top)
+        sums = {
+            f"{name}/checksums": torch.tensor(_checksums(key, name, len(value), value))
+            for name, value in tensors.items()
+        }
+        # Not flushed: what a power cut spoils fails its checksums.
+        with atomic(self._path(key), durable=False) as partial:
+            save_file(tensors | sums, partial)
+
+    def bytes_a_row(self, example: Signals) -> int:
+        return sum(part.nbytes for part in pack({k: v[:1] for k, v in example.items()}, self.top).values())
 
     def room(self) -> int:
         """Bytes that this store may take: what it holds already, and half of the free disk."""
-        existing = next(
-            folder for folder in (self.folder, *self.folder.absolute().parents) if folder.exists()
-        )
-        held = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-        return held + shutil.disk_usage(existing).free // 2
+
+        def measure() -> int:
+            existing = next(path for path in (self.folder, *self.folder.absolute().parents) if path.exists())
+            held = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+            return held + shutil.disk_usage(existing).free // 2
+
+        return ranks.on_main(measure)  # All processes must come to the same decision.
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{digest(key)}.safetensors"
 
 
-def bytes_a_row(signals: Signals) -> int:
-    return sum(_compact(value[0]).nbytes for value in signals.values())
+class Entry:
+    """An open file. Each row of a first axis has its own checksum, so a part is checked without the whole."""
+
+    def __init__(self, file: Any, key: str, top: TopLogits | None) -> None:
+        self._file, self._key, self._top = file, key, top
+
+    def shape(self, name: str) -> list[int]:
+        return self._file.get_slice(name).get_shape()
+
+    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
+        """A signal, or those stretches of its first and its last axis."""
+        values, *classes = (part[..., columns] for part in self.packed(name, rows))
+        # A copy, as the file may change after it was checked.
+        return self._top.expand(values, *classes) if self._top and classes else values.clone()
+
+    def packed(self, name: str, rows: slice = _ALL) -> list[Tensor]:
+        parts = [name, "logits/classes"] if self._top and name == "logits" else [name]
+        return [self._checked(part, rows) for part in parts]
+
+    def _checked(self, name: str, rows: slice) -> Tensor:
+        value, sums = (self._file.get_slice(part)[rows] for part in (name, f"{name}/checksums"))
+        if _checksums(self._key, name, self.shape(name)[0], value) != sums.tolist():
+            raise _WrongChecksum
+        return value
 
 
-def _compact(value: Tensor) -> Tensor:
-    if value.is_floating_point():
-        limit = torch.finfo(torch.float16).max
-        value = value.float().clamp(-limit, limit).half()
-    return value.cpu().clone(memory_format=torch.contiguous_format)
+class _WrongChecksum(Exception):
+    pass
+
+
+def _checksums(key: str, name: str, length: int, rows: Tensor) -> list[int]:
+    """They also cover what the header says, and which entry this is."""
+    start = zlib.crc32(ascii((key, name, rows.dtype, length, *rows.shape[1:])).encode())
+    return [zlib.crc32(row, start) for row in rows.reshape(len(rows), -1).view(torch.uint8).numpy()]

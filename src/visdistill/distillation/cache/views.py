@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from visdistill.console import track
 from visdistill.data.views.batch import Batch
-from visdistill.distillation.cache.store import Store, bytes_a_row
+from visdistill.distillation.cache.store import Store
 from visdistill.structures import Signals
 
 
@@ -18,16 +17,18 @@ class ViewsCache:
         """`view(i)` draws the same batch every time; `example` is the teacher's answer for one of them."""
         self._store, self._view, self._count = store, view, count
         self.views = count * len(next(iter(example.values())))
-        self.bytes = self.views * bytes_a_row(example)
+        self.bytes = self.views * store.bytes_a_row(example)
 
     def fill(self, teach: Callable[[Tensor], Signals]) -> None:
-        for index in track(range(self._count), "Teacher cache", self._count):
+        def entry(index: int) -> tuple[str, Callable[[], Signals]]:
             images = self._view(index).images
-            if not self._store.has(key := _key(images)):
-                self._store.save(key, teach(images))
+            return _key(images), lambda: teach(images)
+
+        self._store.fill(self._count, entry)
 
     def signals(self, batch: Batch) -> Signals:
-        return self._store.load(_key(batch.images))
+        with self._store.open(_key(batch.images)) as entry:
+            return {name: entry.read(name) for name in self._store.signals}
 
 
 def _key(images: Tensor) -> str:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from visdistill.console import track
 from visdistill.data.views.batch import Batch, Origin
+from visdistill.data.views.geometry import Placement
 from visdistill.data.views.pool import Pool
-from visdistill.distillation.cache.store import Store, bytes_a_row
+from visdistill.distillation.cache.store import Store
 from visdistill.structures import Signals, Size
 
 
@@ -22,27 +23,44 @@ class WarpCache:
         self._grids = {name: (maps.shape[2], maps.shape[3]) for name, maps in example.items()}
         self.views = sum(map(math.prod, pool.sizes)) / math.prod(view)
         """The teacher's work, in views."""
-        self.bytes = round(self.views * bytes_a_row(example))
+        self.bytes = round(self.views * store.bytes_a_row(example))
 
     def fill(self, teach: Callable[[Tensor], Signals]) -> None:
-        for index in track(range(len(self._pool)), "Teacher cache", len(self._pool)):
-            if not self._store.has(key := self._key(index)):
-                self._store.save(key, teach(self._pool[index].image[None].float()))
+        def by_rows(index: int) -> Signals:
+            """h×C×w, so that a crop is one stretch of the file."""
+            taught = teach(self._pool[index].image[None].float())
+            return {name: maps[0].transpose(0, 1) for name, maps in taught.items()}
+
+        self._store.fill(len(self._pool), lambda index: (self._key(index), lambda: by_rows(index)))
 
     def signals(self, batch: Batch) -> Signals:
         parts = [self._follow(origin) for origin in batch.origins]
         return {name: torch.cat([part[name] for part in parts]) for name in self._grids}
 
     def _follow(self, origin: Origin) -> Signals:
-        rows = list(
-            zip((self._store.load(self._key(i)) for i in origin.indices), origin.placements, strict=True)
-        )
-        placed = {
-            name: torch.stack([placement.resample(whole[name][0], grid) for whole, placement in rows])
-            for name, grid in self._grids.items()
-        }
+        rows = [self._view(*row) for row in zip(origin.indices, origin.placements, strict=True)]
+        placed = {name: torch.stack([row[name] for row in rows]) for name in self._grids}
         return {name: origin.mix.apply(maps) if origin.mix else maps for name, maps in placed.items()}
+
+    def _view(self, index: int, placement: Placement) -> Signals:
+        view = {}
+        with self._store.open(self._key(index)) as entry:
+            for name, grid in self._grids.items():
+                shape = entry.shape(name)
+                rows, columns, within = _window(placement, np.array([shape[-1], shape[0]]))
+                view[name] = within.resample(entry.read(name, rows, columns).transpose(0, 1), grid)
+        return view
 
     def _key(self, index: int) -> str:
         item = self._pool.items[index]
         return f"image {item.name} {item.fingerprint} {self._pool.sizes[index]}"
+
+
+def _window(placement: Placement, extent: np.ndarray) -> tuple[slice, slice, Placement]:
+    """The rows and columns that a view touches in a map of this width and height, and its place in them."""
+    cells = placement.matrix * extent[:, None] / 2
+    centre, reach = cells[:, 2] + extent / 2, np.abs(cells[:, :2]).sum(axis=1) + 2
+    first = (centre - reach).clip(0, extent - 1).astype(int)
+    last = (centre + reach).clip(first + 1, extent).astype(int)
+    cells[:, 2] = centre - (first + last) / 2
+    return slice(first[1], last[1]), slice(first[0], last[0]), Placement(2 * cells / (last - first)[:, None])
