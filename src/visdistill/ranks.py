@@ -143,7 +143,7 @@ def highest(number: int) -> int:
     """The highest of the processes' numbers."""
     if world_size() == 1:
         return number
-    shared = torch.tensor(number, device="cpu")
+    shared = torch.tensor(int(number), device="cpu")
     distributed.all_reduce(shared, distributed.ReduceOp.MAX, _state.control)
     return int(shared)
 

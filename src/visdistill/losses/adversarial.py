@@ -39,7 +39,7 @@ def gradient_penalty(student: Tensor, teacher: Tensor, critic: Scorer, mix: Tens
     student = match_size(student.detach(), teacher)
     if mix is None:
         mix = torch.rand(len(student), device=student.device)
-    share = torch.as_tensor(mix, dtype=student.dtype, device=student.device).view(-1, 1, 1, 1)
+    share = torch.as_tensor(mix, dtype=student.dtype).to(student.device, non_blocking=True).view(-1, 1, 1, 1)
     with torch.enable_grad():
         between = (share * teacher + (1 - share) * student).requires_grad_()
         (slope,) = torch.autograd.grad(_scores(critic, between).sum(), between, create_graph=True)

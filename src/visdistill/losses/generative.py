@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from visdistill.errors import UserError
 from visdistill.losses.alignment import align, check_choice
 from visdistill.losses.precision import full_precision, loss
+from visdistill.ranks import is_pooled, own_rows
 
 
 @full_precision
@@ -33,9 +34,12 @@ def _draw_keep(maps: Tensor, lam: float, mode: str, rng: torch.Generator | None)
     if not 0 <= lam < 1:
         raise UserError(f"lam is {lam}, but it is the share that is masked. Use at least 0 and less than 1.")
     batch, channels, height, width = maps.shape
-    shape = (batch, 1, height, width) if mode == "spatial" else (batch, channels, 1, 1)
-    draws = torch.rand(shape, generator=rng, device=maps.device if rng is None else rng.device)
-    return draws.to(maps.device) >= lam
+    shape = (1, height, width) if mode == "spatial" else (channels, 1, 1)
+
+    def draw(rows: int) -> Tensor:
+        return torch.rand(rows, *shape, generator=rng, device=maps.device if rng is None else rng.device)
+
+    return ((own_rows(draw, batch) if is_pooled() else draw(batch)) >= lam).to(maps.device, non_blocking=True)
 
 
 @loss

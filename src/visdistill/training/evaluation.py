@@ -5,10 +5,11 @@ from typing import TypeVar
 
 import torch
 
+from visdistill import ranks
 from visdistill.console import track
 from visdistill.data.catalog import Catalog, Item
 from visdistill.structures import Scores
-from visdistill.tasks.task import Piece, Predictor, Task
+from visdistill.tasks.task import Piece, Predictor, Scorer, Task
 
 T = TypeVar("T")
 
@@ -19,10 +20,19 @@ def predictions(task: Task, predictor: Predictor, items: Sequence[Item], label: 
 
 
 def evaluate(task: Task, predictor: Predictor, items: Sequence[Item], label: str = "Scoring") -> Scores:
-    scorer = task.scorer(predictor.classes)
-    for piece in predictions(task, predictor, items, label):
-        scorer.update(piece.prediction, piece.sample.target)
-    return scorer.result()
+    """Each process scores its stretch of the items, and all get the result for the whole."""
+    own = ranks.shard(items)
+
+    def score() -> Scorer:
+        scorer = task.scorer(predictor.classes)
+        for piece in predictions(task, predictor, own, label):
+            scorer.update(piece.prediction, piece.sample.target)
+        return scorer
+
+    whole, *others = ranks.on_each(score)
+    for scorer in others:
+        whole.absorb(scorer)
+    return whole.result()
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:

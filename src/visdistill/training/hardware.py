@@ -5,6 +5,7 @@ import os
 import torch
 from torch import nn
 
+from visdistill import ranks
 from visdistill.errors import UserError
 from visdistill.models.model import Model
 from visdistill.tasks.task import Hardware
@@ -14,6 +15,26 @@ _MOST_WORKERS = 8
 
 
 def choose_device(name: str) -> torch.device:
+    """Under a launcher, the GPU is that of LOCAL_RANK. A numbered GPU becomes the current one."""
+    device = _named_device(name)
+    if device.type != "cpu" and ranks.launched() > 1:
+        if device.index is not None:
+            raise UserError(
+                f"--device {name} would put every process on one GPU. Leave it out, and choose the GPUs "
+                "with CUDA_VISIBLE_DEVICES."
+            )
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", ranks.rank())))
+        if device.index >= (count := torch.accelerator.device_count()):
+            raise UserError(
+                f"Process {device.index} of this machine has no GPU, as PyTorch finds {count}. Start one "
+                "process for each GPU, or use --device cpu."
+            )
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # NCCL, pinned memory and the test for bf16 all use the current one.
+    return device
+
+
+def _named_device(name: str) -> torch.device:
     present = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
         return present or torch.device("cpu")
@@ -41,7 +62,11 @@ def place(model: Model, device: torch.device, precision: str = "fp32") -> Model:
 
 def loader_workers(device: torch.device) -> int:
     """On a CPU a worker would only take a core from the network."""
-    return 0 if device.type == "cpu" else min(_MOST_WORKERS, (os.cpu_count() or 1) - 1)
+    if device.type == "cpu":
+        return 0
+    # A scheduler or a container may grant fewer cores than the machine has.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(_MOST_WORKERS, max(0, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1))
 
 
 def _fastest(model: Model, device: torch.device) -> torch.dtype | None:

@@ -2,53 +2,73 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from accelerate import Accelerator
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from visdistill import ranks
 from visdistill.console import say, track
 from visdistill.data.views.batch import Batch
-from visdistill.distillation.distiller import Distiller
+from visdistill.distillation.distiller import Distiller, Step
 from visdistill.errors import UserError
 from visdistill.models.folder import save_model
 from visdistill.models.model import Model
-from visdistill.training import checkpoint
 from visdistill.training.batches import Batches
+from visdistill.training.checkpoint import own_random_numbers, restore_checkpoint, save_checkpoint
+from visdistill.training.feed import feeding
+from visdistill.training.joint_norm import joint_statistics
 from visdistill.training.log import Log
 from visdistill.training.optimiser import Optimisation
+from visdistill.training.stopping import STOP_SIGNALS, deferred_stop, stop
 
 _MOST_STEPS_A_LOG_LINE = 50
 _LOG_LINES = 100
 
+Reviewer: TypeAlias = Callable[[int, dict[str, Any], Batch], float | None]
+"""Gets the last line's step, the new line and a batch, outside the clock, and may return a score to log."""
+
 
 class Trainer:
+    """With several processes, every one builds it and calls each of its methods."""
+
     def __init__(self, model: Model, distiller: Distiller, optimisation: Optimisation) -> None:
         self.model, self.distiller, self.optimisation = model, distiller, optimisation
         self.device = model.mean.device
         self.optimizer = optimisation.build(distiller.parameters(), model.encoder_parameters())
-        # Precision belongs to each model, and an Accelerator's is one for the whole process: we scale
-        # ourselves.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=model.autocast_dtype == torch.float16)
-        self.accelerator = Accelerator(device_placement=False)
-        self.module = self.accelerator.prepare(distiller)
+        self.module: Any = _Losses(distiller)
+        self._shared = ranks.world_size() > 1
+        self._norms = [m for m in distiller.modules() if self._shared and isinstance(m, _BatchNorm)]
+        if self._shared:
+            # Many networks hold layers that no loss reaches: a spare stage, or an auxiliary head.
+            self.module = nn.parallel.DistributedDataParallel(self.module, find_unused_parameters=True)
+            self.module.broadcast_buffers = False  # They start equal, and joint statistics keep them so.
 
-    def step(self, batch: Batch, index: int) -> Any:
+    def step(self, parts: Batch | Sequence[Batch], index: int) -> Step:
+        """One update from the mean gradient of some batches. Returns their mean loss and terms."""
+        parts = [parts] if isinstance(parts, Batch) else parts
         self.optimisation.set_rates(self.optimizer, index)
         self.optimizer.zero_grad()
-        step = self.module(**inputs(batch.to(self.device)))
-        self.accelerator.backward(self.scaler.scale(step.loss))
+        steps = []
+        with ranks.pooled(self._shared), joint_statistics(self._norms):
+            for left, batch in zip(reversed(range(len(parts))), parts, strict=True):
+                with self.module.no_sync() if self._shared and left else nullcontext():
+                    steps.append(self.module(**inputs(batch.to(self.device))))
+                    self.scaler.scale(steps[-1].loss / len(parts)).backward()
         self.scaler.unscale_(self.optimizer)
-        # Not every parameter: a critic has its own optimiser.
         trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        torch.nn.utils.clip_grad_norm_(trained, self.optimisation.clip)
+        nn.utils.clip_grad_norm_(trained, self.optimisation.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.distiller.advance()
-        return step
+        table = torch.stack([torch.stack([step.loss.detach(), *step.terms.values()]) for step in steps])
+        loss, *terms = table.mean(dim=0)
+        return Step(None, loss, dict(zip(steps[0].terms, terms, strict=True)))
 
     def fit(
         self,
@@ -58,65 +78,73 @@ class Trainer:
         label: str,
         workers: int,
         checkpoint_seconds: float,
-        review: Callable[[int, dict[str, Any], Batch], float | None],
-    ) -> float:
-        """Trains to the last step, from any checkpoint in `out`, and returns the seconds it took.
-
-        `review(the last line's step, line, batch)` follows each log line, outside the clock, and may
-        return a score to log.
-        """
-        steps = self.optimisation.steps
-        parts = {"distiller": self.distiller, "optimizer": self.optimizer, "scaler": self.scaler}
-        torch.manual_seed(batches.seed)
-        position = checkpoint.restore_checkpoint(out, parts, self.device) or {
-            "step": 0,
-            "seconds": 0,
-            "log": [],
-        }
-        start, seconds, log = position["step"], position["seconds"], Log(out, position["log"])
-        if start:
-            say(f"{label}: resuming at step {start} of {steps}.")
-        loader: DataLoader[Batch] = DataLoader(
-            batches,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=range(start, steps),
-            num_workers=workers,
-            generator=torch.Generator(),  # Otherwise the loader draws from the stream that dropout uses.
-        )
+        review: Reviewer,
+    ) -> Log:
+        """Trains to the last step, from any checkpoint in `out`, and saves the model there."""
+        steps, parts, log = self.optimisation.steps, self.optimisation.parts, Log(out)
+        state = {"distiller": self.distiller, "optimizer": self.optimizer, "scaler": self.scaler, "log": log}
         interval = min(math.ceil(steps / _LOG_LINES), _MOST_STEPS_A_LOG_LINE)
-        self.module.train()
-        clock = saved = time.monotonic()
-        for done, batch in enumerate(track(loader, label, steps, start), start + 1):
-            step = self.step(batch, done - 1)
-            log.add(step.loss, step.terms)
-            if done % interval and done < steps:
-                continue
-            log.write_line(
-                step=done,
-                epoch=done * batches.rows / batches.labelled,
-                seconds=(seconds := seconds + time.monotonic() - clock),
-                lr=max(group["lr"] for group in self.optimizer.param_groups),
-            )
-            if (score := review((done - 1) // interval * interval, log.lines[-1], batch)) is not None:
-                log.lines[-1]["score"] = score
-            if done == steps or time.monotonic() - saved >= checkpoint_seconds:
-                self._require_finite_weights(out)
-                position = {"step": done, "seconds": seconds, "log": log.lines}
-                # In this order, a checkpoint of the last step means that the model folder has it too.
-                save_model(self.model, out)
-                checkpoint.save_checkpoint(out, parts, position, self.device)
-                saved = time.monotonic()
-            clock = time.monotonic()
-        log.save()
-        return seconds
+        with own_random_numbers(batches.seed, self.device):
+            ranks.on_each(lambda: restore_checkpoint(out, state, self.device))
+            if log.step:
+                say(f"{label}: resuming at step {log.step} of {steps}.")
+            log.rewrite()
+            self.module.train()
+            with (
+                feeding(batches, range(log.step, steps), parts, workers, self.device) as feed,
+                deferred_stop() as request,
+            ):
+                clock = saved = time.monotonic()
+                for own_parts in track(feed, label, steps, log.step):
+                    _, loss, terms = self.step(own_parts, log.step)
+                    log.add(loss, terms)
+                    log.waited += feed.waited
+                    # Clocks and signals differ between the processes, which must save and stop as one.
+                    cause = ranks.highest(request.signal or time.monotonic() - saved >= checkpoint_seconds)
+                    has_line = log.step % interval == 0 or log.step == steps
+                    if not (has_line or cause):
+                        continue
+                    log.collect()
+                    log.seconds += time.monotonic() - clock
+                    if has_line:
+                        line = log.means() | {
+                            "epoch": log.step * parts * batches.rows / batches.labelled,
+                            "lr": max(group["lr"] for group in self.optimizer.param_groups),
+                            "shares": self.distiller.gradient_shares,
+                        }
+                        score = review((log.step - 1) // interval * interval, line, own_parts[0])
+                        log.append(line if score is None else line | {"score": score})
+                    if cause or log.step == steps:
+                        self._save(out, state)
+                        saved = time.monotonic()
+                    if cause in STOP_SIGNALS:
+                        say(f"{label}: saved at step {log.step} of {steps}. Repeat the command to continue.")
+                        stop(cause)
+                    clock = time.monotonic()
+        self.optimizer.zero_grad()
+        return log
 
-    def _require_finite_weights(self, out: Path) -> None:
-        """A finite loss can still have an infinite gradient, and the checkpoint must stay good."""
-        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+    def _save(self, out: Path, state: dict[str, Any]) -> None:
+        # A finite loss can still have an infinite gradient, and the checkpoint must stay good.
+        if not torch.stack([weight.isfinite().all() for weight in self.distiller.parameters()]).all():
             raise UserError(
                 f"The weights stopped being finite. The last good checkpoint in {out} is kept. "
                 "Lower the learning rate, or use --precision fp32."
             )
+        # In this order, a checkpoint of the last step means that the model folder has it too.
+        ranks.on_main(lambda: save_model(self.model, out))
+        save_checkpoint(out, state, self.device)
+
+
+class _Losses(nn.Module):
+    """Drops the student's output, as DDP would run backward through all of it, in the loss or not."""
+
+    def __init__(self, distiller: Distiller) -> None:
+        super().__init__()
+        self.distiller = distiller
+
+    def forward(self, **inputs: Any) -> Step:
+        return self.distiller(**inputs)._replace(output=None)
 
 
 def inputs(batch: Batch) -> dict[str, Any]:

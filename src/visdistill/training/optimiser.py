@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
+import torch
 from torch import nn, optim
 
 _WARM_UP = 0.05
@@ -18,6 +20,8 @@ class Optimisation:
     encoder_learning_rate: float
     weight_decay: float
     clip: float
+    parts: int = 1
+    """How many batches make a step, over all processes."""
 
     def build(self, parameters: Iterable[nn.Parameter], encoder: Iterable[nn.Parameter]) -> optim.Optimizer:
         pretrained = set(encoder)
@@ -31,9 +35,14 @@ class Optimisation:
             {"params": members, "lr": rate, "peak_lr": rate, "weight_decay": decay}
             for (rate, decay), members in groups.items()
         ]
-        if self.optimizer == "sgd":
-            return optim.SGD(settings, momentum=0.9, fused=True)
-        return optim.AdamW(settings, fused=True)
+        if self.optimizer == "adamw":
+            return optim.AdamW(settings, fused=True)
+        sgd = optim.SGD(settings, momentum=0.9, fused=True)
+        # Fused SGD leaves its momentum as uninitialised memory if a loss scaler skips the first step, and
+        # fails on a parameter whose first gradient comes later than the others'.
+        for parameter in chain.from_iterable(groups.values()):
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
 
     def set_rates(self, optimizer: optim.Optimizer, step: int) -> None:
         """A linear warm-up, then polynomial decay to zero."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from visdistill import ranks
 from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson
 from visdistill.commands.steps.review import Review
@@ -31,31 +32,38 @@ def is_finished(folder: Path) -> bool:
 
 def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
     """Leaves `lesson.model` trained, and returns the seconds that took, filling the cache included."""
-    settings = job.settings
-    if is_finished(folder):
+    if ranks.on_main(lambda: is_finished(folder)):
         say(f"{label}: already trained in {folder}.")
         load_weights(lesson.model.net, read_checkpoint(folder / WEIGHTS_FILE), folder)
     else:
         with keeping_freed_memory() if job.device.type == "cpu" else nullcontext():
-            started = time.monotonic()
-            if lesson.cache:
-                lesson.cache.fill(lesson.teach)
-            filling = time.monotonic() - started
-            seconds = trainer_for(job, lesson).fit(
-                lesson.batches,
-                folder,
-                label=label,
-                workers=job.workers,
-                checkpoint_seconds=settings.checkpoint_seconds,
-                review=Review(job, lesson, label),
-            )
-        write_json(
-            folder / FINISHED, {"steps": lesson.steps, "seconds": filling + seconds, "cache_seconds": filling}
-        )
-        (folder / checkpoint.FILE_NAME).unlink()
+            record = _train(job, lesson, folder, label)
+        ranks.on_main(lambda: write_json(folder / FINISHED, record))
+    ranks.on_main(lambda: (folder / checkpoint.FILE_NAME).unlink(missing_ok=True))
     lesson.batches.pool.release()
     lesson.model.eval()
-    return json.loads((folder / FINISHED).read_bytes())["seconds"]
+    return ranks.on_main(lambda: json.loads((folder / FINISHED).read_bytes())["seconds"])
+
+
+def _train(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> dict[str, float]:
+    started = time.monotonic()
+    if lesson.cache:
+        lesson.cache.fill(lesson.teach)
+    filling = time.monotonic() - started
+    log = trainer_for(job, lesson).fit(
+        lesson.batches,
+        folder,
+        label=label,
+        workers=job.workers,
+        checkpoint_seconds=job.settings.checkpoint_seconds,
+        review=Review(job, lesson, label),
+    )
+    return {
+        "steps": lesson.steps,
+        "seconds": filling + log.seconds,
+        "cache_seconds": filling,
+        "data_wait_share": log.waited / log.seconds if log.seconds else 0.0,
+    }
 
 
 def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
@@ -69,6 +77,7 @@ def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
         _encoder_rate(settings, lesson.model),
         settings.weight_decay,
         settings.clip,
+        job.parts,
     )
     return Trainer(lesson.model, lesson.distiller, optimisation)
 

@@ -1,6 +1,8 @@
 """A training command with everything about it decided."""
 
 import math
+import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,10 +15,14 @@ from visdistill.commands.steps.frozen_plan import write_plan
 from visdistill.config.settings import Training
 from visdistill.data.catalog import Catalog, Item
 from visdistill.errors import UserError
+from visdistill.files import write_text
 from visdistill.tasks.task import Task
 from visdistill.training.hardware import loader_workers
 
 S = TypeVar("S", bound=Training, covariant=True)
+
+_SECONDS_TO_APPEAR = 65
+"""An NFS client may trust what it knows of a folder for a minute."""
 
 
 @dataclass
@@ -61,4 +67,29 @@ class Job(Generic[S]):
 
     def freeze(self, **decided: Any) -> None:
         self.settings = self.settings.model_copy(update=decided)
+        _require_shared(self.out, "--out")
+        if (cache := getattr(self.settings, "cache_dir", None)) and decided.get("cache") != "off":
+            _require_shared(Path(cache), "--cache-dir")
         ranks.on_main(lambda: write_plan(self.out, self.settings, self.inputs))
+
+
+def _require_shared(folder: Path, option: str) -> None:
+    """Every process must see a file that the main one has just written there."""
+    if ranks.world_size() == 1:
+        return
+    probe = folder / ranks.on_main(lambda: f".probe-{uuid.uuid4().hex}")
+
+    def appears() -> bool:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not probe.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return probe.exists()
+
+    ranks.on_main(lambda: write_text(probe, "", durable=False))
+    seen = ranks.on_each(appears)
+    ranks.on_main(probe.unlink)
+    if not all(seen):
+        raise UserError(
+            f"{option} {folder} is not the same folder for process {seen.index(False)} as for the main one. "
+            "Choose a folder on a disk that all the machines share."
+        )

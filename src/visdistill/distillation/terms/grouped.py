@@ -66,8 +66,9 @@ class GroupedKD(LabelledTerm):
     def advance(self) -> None:
         if self._sums is not None:
             self._steps_left -= 1
+            mean_over_ranks(self._sums)  # At every step, since a checkpoint holds those of one process.
             if self._steps_left == 0:
-                sums, self._sums = mean_over_ranks(self._sums), None
+                sums, self._sums = self._sums, None
                 means = sums / sums.sum(dim=1, keepdim=True).clamp(min=1e-12)
                 self.group_of_class = losses.find_groups(means, clusters=self.clusters)
 

@@ -1,8 +1,10 @@
 """The adversarial term of structured distillation, and the training of its critic."""
 
+from collections import deque
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
+from functools import partial, reduce
+from itertools import starmap
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -17,10 +19,12 @@ from visdistill.distillation.terms.masking import blanked
 from visdistill.distillation.terms.paired import PairedTerm
 from visdistill.errors import UserError
 from visdistill.losses.alignment import match_size, resize
-from visdistill.ranks import mean_over_ranks
+from visdistill.ranks import mean_over_ranks, own_rows
 
 _MOMENTUM = 0.9
 _CRITIC_LOSS_SCALE = 0.1
+_MOST_LESSONS = 64
+"""Passes between two calls of `advance`. A loop that never calls it must not fill the memory."""
 
 
 class _Opponent(NamedTuple):
@@ -54,7 +58,7 @@ class Holistic(PairedTerm):
             torch.default_generator.manual_seed(0)
             critic = losses.Critic(self.channels(self.pairs[0]), bands, self.width, self.depth).eval()
         self.opponent = _Opponent(critic, torch.optim.SGD(critic.parameters(), self.learning_rate, _MOMENTUM))
-        self._lesson: tuple[Tensor, Tensor, Tensor | None] | None = None
+        self._lessons: deque[tuple[Tensor, Tensor, Tensor | None]] = deque(maxlen=_MOST_LESSONS)
 
     def forward(self, context: Context) -> Tensor:
         student, teacher, image = self._maps(context)
@@ -63,31 +67,36 @@ class Holistic(PairedTerm):
     @torch.no_grad()
     def observe(self, context: Context) -> None:
         student, teacher, image = self._maps(context)
-        self._lesson = student.detach(), teacher, image
+        self._lessons.append((student.detach(), teacher, image))
 
-    @torch.enable_grad()
     def advance(self) -> None:
-        if self._lesson is None:
+        if not self._lessons:
             return
-        (student, teacher, image), self._lesson = self._lesson, None
         critic, optimizer = self.opponent
-        scorer = partial(critic.train(), image=image)
-        if self.objective == "hinge":
-            loss = losses.critic_hinge(student, teacher, scorer)
-        else:
-            mix = torch.rand(len(student), generator=self.generator)
-            loss = losses.holistic(student, teacher, scorer, mix, self.gp_weight)
-        # In train mode each call refines the spectral norms, which only this step may do.
-        critic.eval()
-        parameters = list(critic.parameters())
-        gradients = torch.autograd.grad(_CRITIC_LOSS_SCALE * loss, parameters)
-        flat = mean_over_ranks(torch.cat([gradient.flatten() for gradient in gradients]))
+        flat = mean_over_ranks(reduce(torch.add, starmap(self._gradient, self._lessons)) / len(self._lessons))
+        self._lessons.clear()
         # An fp16 overflow costs the student one skipped step; it must not ruin the critic for good.
         flat = flat.where(flat.isfinite().all(), 0)
+        parameters = list(critic.parameters())
         for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = gradient.view(parameter.shape)
         optimizer.step()
         optimizer.zero_grad()
+
+    @torch.enable_grad()
+    def _gradient(self, student: Tensor, teacher: Tensor, image: Tensor | None) -> Tensor:
+        """The critic's, as one vector."""
+        critic = self.opponent.critic
+        scorer = partial(critic.train(), image=image)
+        if self.objective == "hinge":
+            loss = losses.critic_hinge(student, teacher, scorer)
+        else:
+            mix = own_rows(partial(torch.rand, generator=self.generator), len(student))
+            loss = losses.holistic(student, teacher, scorer, mix, self.gp_weight)
+        # In train mode each call refines the spectral norms, which only this step may do.
+        critic.eval()
+        gradients = torch.autograd.grad(_CRITIC_LOSS_SCALE * loss, list(critic.parameters()))
+        return torch.cat([gradient.flatten() for gradient in gradients])
 
     def get_extra_state(self) -> dict[str, Any]:
         critic, optimizer = self.opponent
@@ -100,7 +109,7 @@ class Holistic(PairedTerm):
         super().set_extra_state(state)
         self.opponent.critic.load_state_dict(state["critic"])
         self.opponent.optimizer.load_state_dict(deepcopy(state["optimizer"]))
-        self._lesson = None
+        self._lessons.clear()
 
     def _maps(self, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
         student, teacher = self.tensors(0, context)

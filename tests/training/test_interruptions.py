@@ -1,0 +1,148 @@
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import visdistill
+from tests.training.lessons import exit_codes, lesson_for, on_linux, outcome, start, train
+from visdistill import UserError
+from visdistill.commands.steps.fitting import fit
+from visdistill.training import loop
+from visdistill.training.stopping import deferred_stop
+
+pytestmark = on_linux
+
+
+def train_until_killed(data, out, file, count):
+    """Dies just before the `count`th file that matches would have been put in place, or removed."""
+    seen = itertools.count(1)
+
+    def fatal(method):
+        def patched(path, *arguments, **options):
+            if Path(*arguments or [path]).match(file) and next(seen) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return method(path, *arguments, **options)
+
+        return patched
+
+    Path.replace, Path.unlink = fatal(Path.replace), fatal(Path.unlink)
+    train(data, out, checkpoint_seconds=0)
+
+
+def test_sigkill_between_any_two_files_changes_nothing(streets, tmp_path):
+    out = tmp_path / "broken"
+    moments = [
+        ("cache/*/*", 3, None),
+        ("checkpoint.pt", 1, None),
+        ("model.json", 2, 1),
+        ("checkpoint.pt", 2, 2),
+        ("model.safetensors", 2, 3),
+        ("training.json", 1, 4),
+        ("checkpoint.pt", 1, 4),
+    ]
+    for file, count, saved_step in moments:
+        assert exit_codes(start(train_until_killed, streets, out, file, count)) == [-signal.SIGKILL]
+        checkpoint = out / "checkpoint.pt"
+        assert (torch.load(checkpoint)["parts"]["log"]["step"] if checkpoint.exists() else None) == saved_step
+    assert exit_codes(start(train, streets, out), start(train, streets, tmp_path / "whole")) == [0, 0]
+    assert outcome(out) == outcome(tmp_path / "whole")
+    assert not (out / "checkpoint.pt").exists()
+
+
+def at(step, action):
+    return lambda done: action() if done == step else None
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_between_two_log_lines(streets, tmp_path, monkeypatch, capsys, number, ending):
+    monkeypatch.setattr(loop, "_LOG_LINES", 1)
+    handler, steps = signal.getsignal(number), []
+    with pytest.raises(ending) as caught:
+        train(streets, tmp_path / "broken", at(3, lambda: signal.raise_signal(number)))
+    assert getattr(caught.value, "code", 143) == 143 and signal.getsignal(number) == handler
+    assert "saved at step 3 of 4. Repeat the command" in capsys.readouterr().err
+    train(streets, tmp_path / "broken", steps.append)
+    train(streets, tmp_path / "whole")
+    assert steps == [4] and outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
+
+
+def train_until_the_group_is_terminated(data, out):
+    train(data, out, at(1, lambda: os.killpg(0, signal.SIGTERM)), workers=1)
+
+
+def test_a_signal_that_also_reaches_the_workers_saves(streets, tmp_path):
+    assert exit_codes(start(train_until_the_group_is_terminated, streets, tmp_path)) == [143]
+    assert (tmp_path / "checkpoint.pt").exists()
+
+
+def test_only_a_second_ctrl_c_stops_at_once():
+    reached = []
+    with pytest.raises(KeyboardInterrupt), deferred_stop():
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTERM, signal.SIGINT):
+            signal.raise_signal(number)
+            reached.append(number)
+    assert len(reached) == 3
+
+
+def test_training_works_off_the_main_thread(streets, tmp_path):
+    thread = threading.Thread(target=train, args=(streets, tmp_path), kwargs={"epochs": 0.5})
+    thread.start()
+    thread.join()
+    record = json.loads((tmp_path / "training.json").read_text())
+    assert record["steps"] == 1 and 0 < record["data_wait_share"] < 1
+
+
+def test_training_leaves_the_random_state_as_it_was(streets, tmp_path):
+    job, lesson = lesson_for(streets, tmp_path, epochs=0.5, seed=3)
+    before = torch.get_rng_state()
+    fit(job, lesson, tmp_path, "Student")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_checkpoints_go_by_time_and_a_damaged_one_is_named(streets, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_LOG_LINES", 1)
+    with pytest.raises(ZeroDivisionError):
+        train(streets, tmp_path, at(3, lambda: 1 / 0), checkpoint_seconds=0)
+    path = tmp_path / "checkpoint.pt"
+    sound, state = path.read_bytes(), torch.load(path)
+    weight = max((x for x in state["parts"]["distiller"].values() if torch.is_tensor(x)), key=torch.numel)
+    changed = bytearray(sound)
+    changed[sound.index(bytes(weight.untyped_storage()[:32]))] ^= 1
+    for damage, message in [
+        (lambda: path.write_bytes(sound[:-100]), "damaged.*delete it"),
+        (lambda: path.write_bytes(changed), "damaged.*delete it"),
+        (lambda: torch.save(state | {"parts": {}}, path), "damaged.*delete it"),
+        (lambda: torch.save(state | {"format": 2}, path), "Upgrade"),
+    ]:
+        damage()
+        with pytest.raises(UserError, match=message):
+            train(streets, tmp_path)
+    visdistill.load(tmp_path)
+    path.write_bytes(sound)
+    steps = []
+    train(streets, tmp_path, steps.append)
+    assert steps == [3, 4]
+
+
+def lose_a_worker(data, out):
+    def kill():
+        (worker,) = multiprocessing.active_children()
+        worker.kill()
+
+    with pytest.raises(UserError, match=r"loader worker died.*--workers"):
+        train(data, out, at(2, kill), workers=1, epochs=4, checkpoint_seconds=0)
+    steps = []
+    train(data, out, steps.append, epochs=4)
+    assert steps[0] > 1 and steps[-1] == 8
+
+
+def test_a_dead_worker_is_named_and_the_run_continues(streets, tmp_path):
+    assert exit_codes(start(lose_a_worker, streets, tmp_path)) == [0]
