@@ -21,7 +21,7 @@ def test_deep_images_are_stretched_over_their_real_pixels(bands):
     image[:, 1] = 65535
     pixels = np.asarray(to_picture(image, bands, valid=image[0] < 65535))
     assert pixels[0, 0].tolist() == [0] * 3 and pixels[0, -1].tolist() == [255] * 3
-    assert pixels[0, 50, 0] == pytest.approx(128, abs=3)
+    assert int(pixels[0, 50, 0]) == pytest.approx(128, abs=3)
     assert not pixels[1].any()
 
 

@@ -72,3 +72,17 @@ class Tangled(nn.Module):
 
 def test_a_convolution_with_another_reader_is_left_alone():
     assert norms(fold_batch_norm(seasoned(Tangled()))) == ["norms.skipped", "norms.late", "norms.shared"]
+
+
+class Nosy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) * self.norm.eps
+
+
+def test_a_network_that_fails_when_folded_stays_as_it_is():
+    model = seasoned(Nosy())
+    torch.testing.assert_close(fold_batch_norm(model)(pixels()), model(pixels()))

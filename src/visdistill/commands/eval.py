@@ -5,7 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from visdistill.commands.steps.building import ModelSpec, predictor_for
-from visdistill.commands.steps.loading import averaging, inference_settings, open_with_data
+from visdistill.commands.steps.loading import (
+    averaging,
+    inference_settings,
+    open_with_data,
+    quickened,
+    reusing_memory,
+)
 from visdistill.commands.steps.opening import Data
 from visdistill.console import say
 from visdistill.data.catalog import Catalog, Item
@@ -28,8 +34,9 @@ def eval(
     split = split or _default_split(catalog, splits["all"], opened.card.seen)
     if not splits.get(split):
         raise UserError(f"The data has no labelled split {split!r}. {suggest(split, splits)}")
-    predictor = predictor_for(opened, catalog, **averaging(settings, opened))
-    scores = evaluate(TASKS[catalog.task], predictor, splits[split])
+    predictor = predictor_for(quickened(opened), catalog, **averaging(settings, opened))
+    with reusing_memory(splits[split]):
+        scores = evaluate(TASKS[catalog.task], predictor, splits[split])
     return replace(scores, details={"split": split, **scores.details})
 
 

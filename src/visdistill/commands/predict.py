@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from visdistill.commands.steps.building import ModelSpec, images_for, predictor_for
-from visdistill.commands.steps.loading import averaging, inference_settings, open_without_data
+from visdistill.commands.steps.loading import (
+    averaging,
+    inference_settings,
+    open_without_data,
+    quickened,
+    reusing_memory,
+)
 from visdistill.commands.steps.own_outputs import replacing_own, written_before
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
@@ -18,6 +25,7 @@ from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.models.card import ModelCard
 from visdistill.tasks import TASKS
+from visdistill.tasks.reading import image_by_image
 from visdistill.tasks.sizes import scaled
 from visdistill.tasks.task import Piece, Task
 from visdistill.training.evaluation import predictions, spread
@@ -54,11 +62,13 @@ def predict(
         for item in spread(items, _SCALE_CHECKS):
             _require_same_scale(item, task, opened.card)
     pictures = [_overlay_path(item, out) for item in items if overlays]
-    predictor = predictor_for(opened, **averaging(settings, opened))
-    pieces = predictions(task, predictor, items, "Predicting")
-    found = _with_overlays(pieces, task, predictor.classes, out) if overlays else pieces
-    with replacing_own(out, task.files(items, out) + pictures):
-        task.write(found, predictor, out, label_ids)
+    predictor = predictor_for(quickened(opened), **averaging(settings, opened))
+    pieces: Any = predictions(task, predictor, items, "Predicting")
+    if overlays:
+        pieces = image_by_image(partial(_with_overlay, task, predictor.classes, out), pieces)
+    # Closing waits for the threads, so that nothing is written after a failure has been recorded.
+    with replacing_own(out, task.files(items, out) + pictures), reusing_memory(items), closing(pieces):
+        task.write(pieces, predictor, out, label_ids)
     say(f"Wrote the predictions for {len(items):,} images to {out}.")
     return out
 
@@ -80,17 +90,17 @@ def _overlay_path(item: ImageItem, out: Path) -> Path:
     return out / "overlays" / (item.name if item.name.endswith(".jpg") else f"{item.name}.jpg")
 
 
-def _with_overlays(pieces: Iterable[Piece], task: Task, classes: list[str], out: Path) -> Iterator[Piece]:
-    """Passes the pieces on, drawing each into a picture of its whole image."""
-    item: Any
-    for item, parts in groupby(pieces, lambda piece: piece.item):
-        scale = min(max(max(item.size), _OVERLAY_SIDES[0]), _OVERLAY_SIDES[1]) / max(item.size)
-        canvas = Image.new("RGB", scaled(item.size, scale)[::-1])
-        for piece in parts:
-            top, left, height, width = (value * scale for value in piece.window)
-            picture = to_picture(piece.sample.image, item.bands, piece.sample.valid)
-            drawn = draw(picture, task.drawable(piece.prediction), classes, math.ceil(max(height, width)))
-            canvas.paste(drawn, (round(left), round(top)))
-            yield piece
-        with atomic(_overlay_path(item, out)) as path:
-            canvas.save(path, quality=90)
+def _with_overlay(
+    task: Task, classes: list[str], out: Path, item: Any, pieces: Iterable[Piece]
+) -> Iterator[Piece]:
+    """Passes one image's pieces on, drawing each into a picture of the whole."""
+    scale = min(max(max(item.size), _OVERLAY_SIDES[0]), _OVERLAY_SIDES[1]) / max(item.size)
+    canvas = Image.new("RGB", scaled(item.size, scale)[::-1])
+    for piece in pieces:
+        top, left, height, width = (value * scale for value in piece.window)
+        picture = to_picture(piece.sample.image, item.bands, piece.sample.valid)
+        drawn = draw(picture, task.drawable(piece.prediction), classes, math.ceil(max(height, width)))
+        canvas.paste(drawn, (round(left), round(top)))
+        yield piece
+    with atomic(_overlay_path(item, out), durable=False) as path:
+        canvas.save(path, quality=90)

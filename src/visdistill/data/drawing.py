@@ -2,10 +2,9 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
@@ -37,12 +36,11 @@ def to_picture(image: Tensor, bands: Sequence[str], valid: Tensor | None = None)
     channels = (
         [bands.index(name) for name in _RGB] if true_colour else [0, 1, 2][: 3 if len(bands) > 2 else 1]
     )
-    pixels = image[channels].permute(1, 2, 0).cpu().numpy()
-    real = np.ones(pixels.shape[:2], bool) if valid is None else valid.cpu().numpy()
-    if pixels.dtype != np.uint8 or not (true_colour or len(bands) == 1):
-        pixels = _stretch(pixels, real, together=true_colour)
-    pixels = pixels * real[..., None]
-    return Image.fromarray(pixels.squeeze(2) if len(channels) == 1 else pixels).convert("RGB")
+    planes, real = image.cpu().numpy()[channels], None if valid is None else valid.cpu().numpy()
+    if planes.dtype != np.uint8 or not (true_colour or len(bands) == 1):
+        planes = _stretch(planes, real, together=true_colour)
+    layers = [Image.fromarray(plane if real is None else plane * real) for plane in planes]
+    return Image.merge("RGB", layers * (3 // len(layers)))
 
 
 def class_colours(n: int) -> list[Colour]:
@@ -70,7 +68,8 @@ def draw(
     """
     scale = 1.0 if longer_side is None else longer_side / max(picture.size)
     size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-    canvas = picture.convert("RGB").resize(size, Image.Resampling.LANCZOS)
+    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+    canvas = picture.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
     if isinstance(target, Boxes):
         _draw_boxes(canvas, target, classes, scale)
     elif isinstance(target, Tensor):
@@ -117,24 +116,35 @@ def save_gif(frames: Sequence[Image.Image], path: Path, frames_per_second: float
         )
 
 
-def _stretch(pixels: np.ndarray, real: np.ndarray, together: bool) -> np.ndarray:
-    """H×W×C to uint8. One range for all channels keeps true colours true."""
-    step = max(1, min(real.shape) // _STRETCH_SAMPLES_A_SIDE)
-    sample = pixels[::step, ::step][real[::step, ::step]]
+def _stretch(planes: np.ndarray, real: np.ndarray | None, together: bool) -> np.ndarray:
+    """C×H×W to uint8. One range for all channels keeps true colours true."""
+    step = max(1, min(planes.shape[1:]) // _STRETCH_SAMPLES_A_SIDE)
+    sample = planes[:, ::step, ::step]
+    sample = sample.reshape(len(planes), -1) if real is None else sample[:, real[::step, ::step]]
     if not sample.size:
-        return np.zeros(pixels.shape, np.uint8)
-    axis = None if together else 0
-    low, high = np.percentile(sample, _STRETCH_PERCENTILES, axis=axis).astype(np.float32)
-    return ((pixels - low) / np.where(high > low, high - low, 1) * 255).clip(0, 255).astype(np.uint8)
+        return np.zeros(planes.shape, np.uint8)
+    limits = np.percentile(sample, _STRETCH_PERCENTILES, axis=None if together else 1)
+    low, high = limits.astype(np.float32).reshape(2, -1, 1, 1)
+    levels = planes - low
+    levels *= 255 / np.where(high > low, high - low, 1)
+    return levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
 
 
 def _draw_mask(canvas: Image.Image, mask: Tensor, class_count: int) -> None:
-    indices = Image.fromarray(mask.int().cpu().numpy()).resize(canvas.size, Image.Resampling.NEAREST)
-    labels = np.asarray(indices)
-    colours = np.array(class_colours(class_count), np.uint8)[labels]
+    labels = mask.cpu().numpy()
+    if labels.shape[::-1] != canvas.size:
+        indices = Image.fromarray(labels.astype(np.int32))
+        labels = np.asarray(indices.resize(canvas.size, Image.Resampling.NEAREST))
+    colours = Image.frombuffer("RGBX", canvas.size, _palette(class_count).take(labels), "raw", "RGBX", 0, 1)
     # Over grey, a class has the hue of its legend whatever the object's own colour.
-    tinted = Image.blend(canvas.convert("L").convert("RGB"), Image.fromarray(colours), _OVERLAY_OPACITY)
-    canvas.paste(tinted, mask=Image.fromarray(labels != IGNORE))
+    tinted = Image.blend(canvas.convert("L").convert("RGB"), colours.convert("RGB"), _OVERLAY_OPACITY)
+    canvas.paste(tinted, mask=Image.fromarray(labels != IGNORE) if labels.min() == IGNORE else None)
+
+
+@cache
+def _palette(class_count: int) -> np.ndarray:
+    """A colour as one number of four bytes, which is looked up several times as fast as three."""
+    return np.array([(*colour, 0) for colour in class_colours(class_count)], np.uint8).view(np.uint32)[:, 0]
 
 
 def _draw_boxes(canvas: Image.Image, boxes: Boxes, classes: Sequence[str], scale: float) -> None:
@@ -152,21 +162,31 @@ def _draw_boxes(canvas: Image.Image, boxes: Boxes, classes: Sequence[str], scale
 
 def _draw_label(canvas: Image.Image, corner: Sequence[float], text: str, colour: Colour) -> None:
     """Text on a coloured tab above a corner, moved inside the picture if need be."""
-    font, text = _font(max(canvas.size)), _one_line(text)
-    width, height = font.getlength(text) + 4, font.size + 3
-    left, top = max(0, min(corner[0], canvas.width - width)), max(0, corner[1] - height)
+    tab = _tab(text, colour, _font(max(canvas.size)))
+    left, top = max(0, min(corner[0], canvas.width - tab.width)), max(0, corner[1] - tab.height)
+    canvas.paste(tab, (round(left), round(top)))
+
+
+@lru_cache(maxsize=1024)
+def _tab(text: str, colour: Colour, font: ImageFont.FreeTypeFont) -> Image.Image:
+    text = _one_line(text)
+    tab = Image.new("RGB", (round(font.getlength(text)) + 5, round(font.size) + 4), colour)
     ink = "black" if np.dot(colour, (0.3, 0.59, 0.11)) > 140 else "white"
-    pen = ImageDraw.Draw(canvas)
-    pen.rectangle((left, top, left + width, top + height), fill=colour)
-    pen.text((left + 2, top + height / 2), text, ink, font, anchor="lm")
+    ImageDraw.Draw(tab).text((2, tab.height / 2), text, ink, font, anchor="lm")
+    return tab
 
 
 def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-@cache
 def _font(picture_side: int) -> ImageFont.FreeTypeFont:
+    return _font_of_size(max(10, picture_side // 45))
+
+
+@cache
+def _font_of_size(size: int) -> ImageFont.FreeTypeFont:
+    import matplotlib  # Slow to import, and masks need no text.
+
     # Pillow's own font has little beyond ASCII; this one covers Latin, Greek, Cyrillic, Arabic and Hebrew.
-    path = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
-    return ImageFont.truetype(path, max(10, picture_side // 45))
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)

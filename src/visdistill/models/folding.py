@@ -1,4 +1,4 @@
-"""Folding batch norm into the convolution before it, for a frozen teacher."""
+"""Folding batch norm into the convolution before it, for a teacher or for inference."""
 
 import copy
 from collections import Counter, OrderedDict
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from visdistill.models.model import Model
+from visdistill.models.packing import pack_weights
 
 # By the class that defines `forward`: a subclass with its own may compute anything.
 _CONVOLUTIONS = {"Conv2d.forward", "Conv2dSame.forward"}
@@ -30,21 +31,36 @@ def fold_batch_norm(model: Model, keep: Collection[str] = (), example: Tensor | 
     Every module path stays valid, and those in `keep` give the same values as before. `example` holds raw
     pixels B×C×H×W; one is made up if none is given.
     """
+    folded = _folded(model, keep, _made_up_image(model) if example is None else example)
+    if folded is None:
+        folded = _frozen_copy(model)
+    if folded.channels_last:
+        pack_weights(folded.net)
+    return folded
+
+
+@torch.no_grad()
+def _folded(model: Model, keep: Collection[str], example: Tensor) -> Model | None:
+    """`None` unless it is seen to give the same answer."""
     folded = _frozen_copy(model)
     folded.autocast_dtype = None
-    example = _made_up_image(model) if example is None else example
-    with torch.no_grad():
+    try:
         pairs, expected = _trace(folded, keep, example)
         for convolution, norm in pairs:
             _fold(folded.net, convolution, norm)
         actual = folded.signals(example)
+    except Exception:  # A user's network may take only one size of image, or read its norms' attributes.
+        return None
     folded.autocast_dtype = model.autocast_dtype
     same = all(_close(actual[name], value) for name, value in expected.items() if value.is_floating_point())
-    return folded if same else _frozen_copy(model)
+    return folded if same else None
 
 
 def _frozen_copy(model: Model) -> Model:
-    return copy.deepcopy(model).eval().requires_grad_(False)
+    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    for layer in frozen.modules():  # Weights that were packed before would hide the folding.
+        vars(layer).pop("_conv_forward", None)
+    return frozen
 
 
 def _made_up_image(model: Model) -> Tensor:

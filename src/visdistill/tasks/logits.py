@@ -18,7 +18,7 @@ def probabilities(predictor: Predictor, images: Tensor) -> Tensor:
     size = images.shape[2], images.shape[3]
     total, flips = torch.zeros(()), (False, True)[: 1 + predictor.flip]
     for scale in predictor.scales:
-        view = resize(images, scaled(size, scale))
+        view = images if scale == 1 else resize(images.float(), scaled(size, scale))
         for flipped in flips:
             logits = predictor.run(view.flip(-1) if flipped else view)
             if logits.ndim == 4:

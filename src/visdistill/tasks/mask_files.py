@@ -1,5 +1,6 @@
 """Saving predicted masks."""
 
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def write_mask(item: ImageItem, pieces: Iterable[Piece], values: list[int], out:
     nodata = next(value for value in range(np.iinfo(dtype).max, -1, -1) if value not in values)
     # IGNORE is -1, so it looks up the last entry.
     table = np.array([*values, nodata], dtype)
-    blocks = ((piece.window, table[piece.prediction.numpy()]) for piece in pieces)
+    blocks = ((piece.window, table.take(piece.prediction.numpy())) for piece in pieces)
     height, width = item.size
     if item.profile is None:
         if dtype == np.int32:
@@ -42,8 +43,8 @@ def write_mask(item: ImageItem, pieces: Iterable[Piece], values: list[int], out:
         mask = np.empty(item.size, dtype)
         for (top, left, rows, columns), block in blocks:
             mask[top : top + rows, left : left + columns] = block
-        with atomic(mask_path(item, out)) as path:
-            Image.fromarray(mask).save(path)
+        with atomic(mask_path(item, out), durable=False) as path:
+            Image.fromarray(mask).save(path, compress_type=zlib.Z_RLE)  # Suits masks, and is the quickest.
         return
     layout = {
         "tiled": True,

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from visdistill.data.images import ImageItem
 from visdistill.data.views.geometry import resize_image
 from visdistill.models.card import ModelCard
 from visdistill.structures import Size, Window
-from visdistill.tasks.reading import batch_rows, read_ahead
+from visdistill.tasks.reading import image_bytes, in_batches, in_threads
 from visdistill.tasks.sizes import scaled
 from visdistill.tasks.task import Piece, Predictor, Task
 
@@ -47,9 +46,9 @@ class WholeImageTask(Task):
             sample = item.read()
             return item, sample, resize_image(sample.image, size)
 
-        ready = read_ahead(read, items)
-        while batch := list(islice(ready, batch_rows(size))):
-            images = torch.stack([image for _, _, image in batch]).float()
+        ready = in_threads(read, items, lambda item: image_bytes(item, predictor.card))
+        for batch in in_batches(ready, lambda _: size):
+            images = torch.stack([image for _, _, image in batch])
             answers = self.answer(predictor, images, [item.size for item, _, _ in batch])
             for (item, sample, _), answer in zip(batch, answers, strict=True):
                 yield Piece(item, Window(0, 0, *item.size), sample, answer)

@@ -1,7 +1,9 @@
 """Opening a trained MODEL for scoring, predicting or exporting."""
 
 import copy
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,21 @@ from visdistill.commands.steps.building import ModelSpec, answer_for, draft_card
 from visdistill.commands.steps.opening import Data, data_name, open_usable
 from visdistill.config.reading import validate
 from visdistill.config.settings import Inference, Opening
-from visdistill.data.catalog import Catalog
+from visdistill.data.catalog import Catalog, Item
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
 from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, RGB
 from visdistill.models.card import ModelCard
 from visdistill.models.factory import create_model
 from visdistill.models.folder import load_model
+from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
 from visdistill.models.outputs import run_to_logits
 from visdistill.structures import TaskName
 from visdistill.tasks import TASKS
+from visdistill.tasks.per_pixel import LARGEST_WHOLE_IMAGE
 from visdistill.training.hardware import choose_device, hardware_of, place
+from visdistill.training.memory import keeping_freed_memory
 
 
 def inference_settings(options: dict[str, Any]) -> Inference:
@@ -76,6 +81,17 @@ def create_named(
     return place(model, choose_device(settings.device)).eval()
 
 
+def quickened(model: Model | OnnxModel) -> Model | OnnxModel:
+    """The same function, for a model that will only answer from now on."""
+    return fold_batch_norm(model) if isinstance(model, Model) else model
+
+
+def reusing_memory(items: Sequence[Item]) -> AbstractContextManager[None]:
+    """Not for scenes, whose blocks of many sizes would leave gaps that raise the peak."""
+    largest = max(math.prod(item.size) for item in items)
+    return keeping_freed_memory() if largest <= LARGEST_WHOLE_IMAGE else nullcontext()
+
+
 def averaging(settings: Inference, model: Model | OnnxModel) -> dict[str, Any]:
     """The predictor's options."""
     task = TASKS[model.card.task]
@@ -90,6 +106,7 @@ def _stored(spec: ModelSpec, settings: Opening, trust: Sequence[str]) -> Model |
     model: Model | OnnxModel
     if isinstance(spec, Model):
         model = copy.deepcopy(spec)
+        vars(model).pop("forward", None)  # The resizing that `load` adds; the commands do their own.
     elif isinstance(spec, nn.Module):
         return None
     elif Path(spec).suffix.lower() == ".onnx":
