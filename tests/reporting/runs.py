@@ -7,13 +7,16 @@ import torch
 from PIL import Image
 
 from visdistill.metrics.classification import ClassificationScorer
+from visdistill.reporting import bill
 from visdistill.reporting.records import (
     DataRecord,
     Gallery,
     GalleryRow,
     LatencyConditions,
     ModelRecord,
+    QuantisationRecord,
     Results,
+    SeedRecord,
 )
 
 SCORES = {"teacher": 80.0, "baseline": 60.0, "student": 70.0, "onnx": 70.0}
@@ -40,6 +43,25 @@ def add_costs(results):
         model.architecture = "deeplabv3plus/resnet50" if role == "teacher" else "lite/mobilenetv3_large_100"
         model.params, model.bytes = 2_500_000 * factor, 10_000_000 * factor
         model.latency_ms, model.train_seconds = 4.0 * factor, 90.0 * factor
+
+
+def make_bill(score=69.8, latency_ms=2.0, search_drop=0.1, explicit=False, limits=None):
+    """The arguments describe the int8 file. The fp32 file scores 70 in 4 ms and 40 MB."""
+    search = {"search_split": "train", "search_images": 64, "search_drop": search_drop, "layers": 9}
+    quantisation = QuantisationRecord(
+        method="calibration", budget=0.5, explicit_budget=explicit, float_layers=["<stem>"], **search
+    )
+    results = make_results(SCORES | {"int8": score}, exported="student", quantisation=quantisation)
+    add_costs(results)
+    fp32, int8 = results.models["onnx"], results.models["int8"]
+    fp32.memory_bytes, int8.memory_bytes = 40_000_000, 20_000_000
+    int8.latency_ms, int8.bytes, int8.macs = latency_ms, fp32.bytes // 4, 1_500_000_000
+    bill.settle(results, {"onnx": "onnx.onnx", "int8": "int8.onnx"}, limits or {})
+    return results
+
+
+def seeds_with(gains):
+    return [SeedRecord(seed=seed, baseline=60, student=60 + gain) for seed, gain in enumerate(gains)]
 
 
 def add_classification_details(results, images=200):

@@ -5,7 +5,9 @@ import pytest
 from tests.reporting import runs
 from visdistill.errors import UserError
 from visdistill.reporting import tables
+from visdistill.reporting.gains import gain_over_seeds
 from visdistill.reporting.page import write_report
+from visdistill.reporting.records import GainRecord, PartRecord
 from visdistill.reporting.verdict import verdict
 
 AWKWARD = ["<script>alert(1)</script>", "$x^$", "_a", "道路", "شارع", '"><img src=x>', "{{ 7*7 }}"]
@@ -49,7 +51,7 @@ def test_the_verdict_leads_and_figures_stand_under_their_models(tmp_path):
     results.models["student"].per_class["car"] = 50
     (tmp_path / "config.yaml").write_text("epochs: 12\n")
     page = page_of(results, tmp_path)
-    assert page.texts.index(verdict(results)) < page.texts.index("Models")
+    assert page.texts.index(verdict(results)) < page.texts.index("The bill")
     assert page.row("mIoU") == ["80.0", "60.0", "70.0", "70.0"]
     assert page.row("Parameters") == ["25.00 M", "2.50 M", "2.50 M", "2.50 M"]
     assert page.row("road") == ["80.0", "60.0", "70.0", "70.0", "+10.0"]
@@ -62,6 +64,33 @@ def test_the_verdict_leads_and_figures_stand_under_their_models(tmp_path):
     ):
         assert phrase in page.text
     assert "synthetic data" in page.texts
+
+
+def test_the_bill_names_the_file_and_each_budget(tmp_path):
+    page = page_of(runs.make_bill(limits={"max_params": 2e6, "max_latency_ms": 3}), tmp_path)
+    assert page.row("Peak memory")[3:] == ["40.0 MB", "20.0 MB"] and page.row("Multiply-adds")[4] == "1.50 G"
+    assert page.row("--max-params") == ["2,000,000", "2,500,000", "FAIL"]
+    assert page.row("--max-latency-ms")[:3] == ["3.00 ms", "2.00 ms", "pass"]
+    for phrase in ("The best is int8.onnx (the student)", "1 of 9 layers", "<stem>", "Score against latency"):
+        assert phrase in page.text
+
+
+def test_the_evidence_shows_intervals_parts_seeds_and_shares(tmp_path):
+    gain, seeds = GainRecord(points=10, low=8, high=12, samples=90), runs.seeds_with([10, 4, 7])
+    results = runs.make_results(
+        gain=gain,
+        parts={"rare_classes": PartRecord(baseline=30, student=40, gain=gain, classes=["<car>"])},
+        seeds=seeds,
+        seed_gain=gain_over_seeds(seeds),
+        gradient_shares={"<hint>": 0.25},
+        diagnosis=["<b>Too small.</b>"],
+    )
+    page = page_of(results, tmp_path)
+    assert page.row("On 90 images") == ["60.0", "70.0", "+10.0", "+8.0 to +12.0"]
+    assert page.row("On rare classes")[:3] == ["30.0", "40.0", "+10.0"]
+    assert page.row("Mean of 3 seeds")[:4] == ["60.0", "67.0", "+7.0", "−0.5 to +14.5"]
+    assert page.row("<hint>") == ["25%"]
+    assert "Rare in training: <car>." in page.text and "<b>Too small.</b>" in page.texts
 
 
 def test_sections_without_records_are_left_out(tmp_path):

@@ -1,7 +1,9 @@
 import pytest
 
-from tests.reporting.runs import make_results
-from visdistill.reporting.verdict import outcome, verdict
+from tests.reporting.runs import make_bill, make_results, seeds_with
+from visdistill.reporting.gains import gain_over_seeds
+from visdistill.reporting.records import GainRecord
+from visdistill.reporting.verdict import choices, outcome, verdict
 
 
 @pytest.mark.parametrize(
@@ -13,7 +15,7 @@ from visdistill.reporting.verdict import outcome, verdict
         (60.5, 65, "helped", "Distillation helped", "hardly better"),
         (80, 60.9, "unclear", "Distillation made no clear difference", "too small to call"),
         (80, 60, "unclear", "Distillation made no clear difference", "too small to call"),
-        (80, 59.5, "unclear", "The baseline came out just ahead", "too small to call"),
+        (80, 59.5, "unclear", "The baseline came out ahead", "too small to call"),
         (80, 57, "hurt", "The baseline won", "a loss of 3.0 points"),
         (50, 57, "hurt", "The baseline won", "teacher (50.0) is no better"),
     ],
@@ -25,6 +27,49 @@ def test_the_sentence_follows_the_scores(teacher, student, expected, opening, ph
     assert sentence.startswith(opening) and phrase in sentence
     assert ("gap" in sentence) == ("gap" in phrase)
     assert ". " not in sentence and "synthetic" not in sentence
+
+
+@pytest.mark.parametrize(
+    ("student", "margin", "images", "opening", "phrase"),
+    [
+        (63, 1, 100, "Distillation helped", "(95% interval over images: +2.0 to +4.0) that closes 15%"),
+        (63, 4, 100, "Distillation made no clear difference", "includes zero"),
+        (63, 1, 4, "Distillation made no clear difference", "too few"),
+        (60.5, 0.1, 100, "Distillation made no clear difference", "from one seed"),
+        (57, 1, 100, "The baseline won", "−4.0 to −2.0"),
+        (57, 4, 100, "The baseline came out ahead", "includes zero"),
+    ],
+)
+def test_the_sentence_follows_the_interval(student, margin, images, opening, phrase):
+    points = student - 60
+    gain = GainRecord(points=points, low=points - margin, high=points + margin, samples=images)
+    sentence = verdict(make_results({"teacher": 80, "baseline": 60, "student": student}, gain=gain))
+    assert sentence.startswith(opening) and phrase in sentence
+
+
+@pytest.mark.parametrize(
+    ("gains", "opening", "phrase"),
+    [
+        ([0.5, 0.6, 0.7], "Distillation helped", "the first seed's interval (−1.0 to +2.0) includes zero"),
+        ([0.5, 5, 6.5], "Distillation made no clear difference", "a gain of 4.0 points"),
+        ([0.5, -3, -3.5], "The baseline came out ahead", "on average the student scores 58.0"),
+    ],
+)
+def test_with_seeds_their_mean_decides(gains, opening, phrase):
+    seeds, first = seeds_with(gains), GainRecord(points=0.5, low=-1, high=2, samples=100)
+    scores = {"baseline": 60, "student": 60.5}
+    sentence = verdict(make_results(scores, gain=first, seeds=seeds, seed_gain=gain_over_seeds(seeds)))
+    assert sentence.startswith(opening) and phrase in sentence and "over 3 seeds" in sentence
+
+
+def test_it_says_when_the_scored_split_also_chose():
+    results = make_bill()
+    results.chosen_on = "val"
+    assert "The same split chose the student for export, so" in choices(results)
+    results.split = "test"
+    assert "on the test split" in choices(results) and "same split" not in choices(results)
+    results.quantisation.search_split = "test"
+    assert "The same split guided the int8 search" in choices(results)
 
 
 def test_the_gain_is_the_difference_of_the_scores_as_shown():

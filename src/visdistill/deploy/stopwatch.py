@@ -203,17 +203,20 @@ def _inputs(
     session: Any, size: list[int] | None, batch: int | None, image: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
     card = json.loads(session.get_modelmeta().custom_metadata_map.get("visdistill", "{}"))
+    if size and not any(len(node.shape) == 4 for node in session.get_inputs()):
+        raise BenchError("it takes no batch of images. Leave out --size.")
     inputs = {}
     for node in session.get_inputs():
         shape = _shape(node, size, batch, card.get("input_size"))
-        values = np.random.default_rng(0).random(shape)
+        values = np.random.default_rng(0).random(shape, np.float32)
         if image is not None and list(image.shape) == shape:
             values = image
         elif card:  # Raw pixels of the brightness that the model knows.
             mean, std = (np.reshape(card[key], (-1, 1, 1)) for key in ("mean", "std"))
-            values = mean + std * (2 * values - 1)
+            values *= 2 * std  # In place, as a copy would count as the file's memory.
+            values += mean - std
         element = node.type[len("tensor(") : -1]
-        inputs[node.name] = np.array(values, _TYPES.get(element, element), order="C")
+        inputs[node.name] = np.asarray(values, _TYPES.get(element, element), order="C")
     return inputs
 
 
