@@ -1,25 +1,37 @@
-"""Exporting a model to ONNX."""
+"""Exporting a model to ONNX, and measuring the files."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
-from visdistill.commands.steps.building import ModelSpec
-from visdistill.commands.steps.loading import inference_settings, open_with_data, open_without_data
-from visdistill.commands.steps.opening import Data
+from visdistill.commands.steps import teachers
+from visdistill.commands.steps.budgets import require_budgets
+from visdistill.commands.steps.building import ModelSpec, is_model_folder
+from visdistill.commands.steps.evidence import Evidence
+from visdistill.commands.steps.loading import open_with_data, open_without_data
+from visdistill.commands.steps.opening import Data, data_name
+from visdistill.commands.steps.own_outputs import replacing_own
+from visdistill.commands.steps.planning import plan
+from visdistill.commands.steps.quantising import WORKSHOP, Tutor
+from visdistill.commands.steps.shipping import ship
+from visdistill.config.budgets import Budgets
+from visdistill.config.export_settings import ExportSettings
+from visdistill.config.reading import validate
+from visdistill.config.settings import DistillSettings
 from visdistill.console import say
-from visdistill.data.catalog import Catalog
-from visdistill.deploy.export import export_onnx
+from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
+from visdistill.faults import explained
+from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
-from visdistill.tasks import TASKS
-from visdistill.training.evaluation import spread
+from visdistill.training.evaluation import scored_split
 
-_COMPARED_IMAGES = 3
+BILL_FILE = "export.json"
 
 
+@explained()
 def export(
     model: ModelSpec,
     data: Data | None = None,
@@ -31,32 +43,88 @@ def export(
 ) -> Path:
     """Writes `out/model.onnx`, once it has given PyTorch's answers on images of `data`, or else on noise.
 
-    With `raw`, a detector's file stops before non-maximum suppression. `options` are the fields of `Opening`.
+    `int8=True` or `qat=True` adds model.int8.onnx. With `data`, the files' bill is written to export.json.
+    With `raw`, a detector's file stops before non-maximum suppression. `options` are the fields of
+    `ExportSettings`.
     """
-    settings, catalog = inference_settings(options), None
+    out, teacher = Path(out), options.get("teacher")
+    given = {key: value for key, value in options.items() if value is not None}
+    settings = validate(
+        ExportSettings, given | ({"teacher": "module"} if isinstance(teacher, nn.Module) else {}), "Options"
+    )
+    _require_inputs(settings, data)
     if data is None:
-        opened = open_without_data(model, settings, trust)
+        opened, catalog = open_without_data(model, settings, trust), None
     else:
         opened, catalog = open_with_data(model, data, settings, trust)
     if not isinstance(opened, Model):
         raise UserError(f"{model} is exported already. Give its model folder.")
-    path = export_checked(opened, catalog, Path(out), raw)
-    say(f"Wrote {path}, {path.stat().st_size / 2**20:.1f} MiB. Its outputs agree with PyTorch's.")
-    return path
+    scored = catalog is not None and bool(catalog.splits[scored_split(catalog)])
+    if not scored and _limits(settings):
+        raise UserError(
+            f"{_limits(settings)[0]} is checked on a val or test split. Give --data that has one."
+        )
+    tutor = (
+        None if teacher is None or data is None else tutor_for(opened, teacher, data, out, settings, trust)
+    )
+
+    with replacing_own(out, [out / BILL_FILE]):
+        (out / BILL_FILE).unlink(missing_ok=True)  # It would describe other files.
+    shipped = ship(opened, catalog, out, settings, tutor, raw)
+    say(f"{shipped.fp32} ({shipped.fp32.stat().st_size / 2**20:.1f} MiB) gives PyTorch's answers.")
+    if data is None or catalog is None or not scored:
+        return shipped.fp32
+
+    evidence = Evidence(catalog, data_name(data), opened.mean.device)
+    if tutor:
+        evidence.score("teacher", tutor[1], _weights_file(teacher))
+    evidence.score("student", opened, _weights_file(model))
+    for role, file in (("onnx", shipped.fp32), ("int8", shipped.int8)):
+        if file:
+            evidence.score(role, OnnxModel(file, catalog.bands), file)
+    with replacing_own(out, [out / BILL_FILE]):
+        results = evidence.record(
+            out / BILL_FILE, settings, exported="student", quantisation=shipped.quantisation
+        )
+    require_budgets(results)
+    return shipped.fp32
 
 
-def export_checked(model: Model, data: Catalog | None, out: Path, raw: bool = False) -> Path:
+def tutor_for(
+    model: Model, teacher: ModelSpec, data: Data, out: Path, settings: ExportSettings, trust: Sequence[str]
+) -> Tutor:
+    """The teacher, with the job that `distill` would plan for a model of this size."""
     card = model.card
-    if data is None:
-        noise = torch.randn(1, len(card.bands), *card.input_size, generator=torch.Generator().manual_seed(0))
-        examples = [noise * model.std.cpu() + model.mean.cpu()]
-    else:
-        examples = [
-            TASKS[card.task].example(item, card)
-            for item in spread(
-                data.splits["val"] or data.splits["train"] or data.splits["test"], _COMPARED_IMAGES
-            )
-        ]
-    say("Exporting to ONNX.")
-    export_onnx(model, out / "model.onnx", examples, raw)
-    return out / "model.onnx"
+    options = {"task": card.task, "size": card.input_size, "max_side": card.max_side}
+    options |= {"teacher": teacher, "device": settings.device}
+    job = plan(DistillSettings, data, out / WORKSHOP, None, trust, options)
+    job.settings = job.settings.model_copy(
+        update={"max_side": card.max_side, "class_map": settings.class_map}
+    )
+    opened = teachers.as_given(job)
+    teachers.require_knowledge(job, opened)
+    return job, opened
+
+
+def _require_inputs(settings: ExportSettings, data: Data | None) -> None:
+    quantised = settings.int8 or settings.qat
+    if data is None and (quantised or settings.teacher):
+        raise UserError(
+            "--int8, --qat and --teacher need the model's training images. Give them with --data."
+        )
+    if settings.qat and not settings.teacher:
+        raise UserError("--qat fine-tunes under a teacher. Give its model folder with --teacher.")
+    if settings.max_gap is not None and not settings.teacher:
+        raise UserError("--max-gap compares with a teacher. Give its model folder with --teacher.")
+    if settings.max_drop is not None and not quantised:
+        raise UserError("--max-drop is what int8 may lose. Add --int8.")
+
+
+def _limits(settings: Budgets) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')}" for name in Budgets.model_fields if getattr(settings, name) is not None
+    ]
+
+
+def _weights_file(spec: Any) -> Path | None:
+    return Path(spec) / WEIGHTS_FILE if isinstance(spec, str | Path) and is_model_folder(spec) else None

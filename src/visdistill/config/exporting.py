@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from visdistill.config.reading import Schema
 from visdistill.config.values import SizeText
@@ -13,6 +13,8 @@ class Exporting(Schema):
     """Also write model.int8.onnx, with sensitive layers kept in float. `run` does by default."""
     qat: bool | None = None
     """Fine-tune for int8 under the teacher. By default `run` does if calibration misses --max-drop."""
+    qat_epochs: PositiveFloat | None = None
+    """Epochs of that fine-tuning. Default: an eighth of those of training."""
     max_drop: NonNegativeFloat | None = None
     """Points that int8 may lose against fp32. Default: 0.5; for detection 1."""
     shape: SizeText | None = None

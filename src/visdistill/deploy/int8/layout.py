@@ -1,0 +1,134 @@
+"""Where the quantisers sit. Calibration, the written file and quantisation-aware training all ask here."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from torch import Tensor
+
+from visdistill.deploy.graphs import attribute
+from visdistill.errors import UserError
+
+_JOINS = {"Add", "Mul", "Concat"}
+_MOVES = {"MaxPool", "Resize"}
+"""These give no value beyond those that they read."""
+_CURVES = {"HardSwish", "HardSigmoid", "Sigmoid", "LeakyRelu"}
+
+
+@dataclass
+class Layer:
+    """One weight, and the nodes that multiply by it: several where a detector's levels share a head."""
+
+    weight: str
+    axis: int
+    """The weight's axis of output channels."""
+    nodes: list[NodeProto] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """The module's path, or its node's name where the exporter has renamed the weight."""
+        path = self.weight.removeprefix("model.net.")
+        return self.nodes[0].name if path == self.weight else path.removesuffix(".weight")
+
+
+class Layout:
+    """An fp32 graph, seen as layers and the tensors between them."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self.model = model
+        self.constants: dict[str, Tensor] = {
+            one.name: torch.tensor(numpy_helper.to_array(one))
+            for one in model.graph.initializer
+            if one.data_type == TensorProto.FLOAT
+        }
+        self.layers: dict[str, Layer] = {}
+        """By weight, in the order in which they run."""
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        self.makers = {name: node for node in model.graph.node for name in node.output}
+        for node in model.graph.node:
+            for name in node.input if node.op_type != "Shape" else ():
+                self.readers[name].append(node)
+            if (axis := self._output_axis(node)) is not None:
+                self.layers.setdefault(node.input[1], Layer(node.input[1], axis)).nodes.append(node)
+        if not self.layers:
+            raise UserError("The model has no convolution or linear layer to quantise. Leave out --int8.")
+
+    def _output_axis(self, node: NodeProto) -> int | None:
+        if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in self.constants:
+            return None
+        if any(name not in self.constants for name in node.input[1:]):
+            return None
+        if node.op_type == "Conv" or attribute(node, "transB"):
+            return 0
+        return 1 if self.constants[node.input[1]].ndim == 2 else None
+
+    def bias(self, layer: Layer, node: NodeProto) -> Tensor | None:
+        """One value an output channel, or `None` if the node cannot take such a bias."""
+        zeros = torch.zeros(self.constants[layer.weight].shape[layer.axis])
+        bias = self.constants[node.input[2]] if len(node.input) > 2 else zeros
+        return bias if node.op_type != "MatMul" and bias.shape == zeros.shape else None
+
+    def only_reader(self, tensor: str) -> NodeProto | None:
+        return self.readers[tensor][0] if len(self.readers[tensor]) == 1 else None
+
+    def result(self, node: NodeProto) -> str:
+        """A node's output, after any ReLU or ReLU6: clamping to the quantised range does their work."""
+        reader = self.only_reader(node.output[0])
+        return reader.output[0] if reader and reader.op_type in ("Relu", "Clip") else node.output[0]
+
+    def origin(self, tensor: str) -> str:
+        """The tensor whose range this one shares."""
+        maker = self.makers.get(tensor)
+        moved = maker is not None and maker.op_type in _MOVES and maker.input[0] in self.makers
+        return self.origin(self.makers[tensor].input[0]) if moved else tensor
+
+    def quantised(self, int8: Collection[str]) -> list[str]:
+        """The tensors that are held as uint8 when these layers compute in int8.
+
+        Those are each layer's input, each convolution's result, and whatever lies on the way from one such
+        layer to another, so that a runtime need not return to float between them.
+        """
+        nodes = [node for weight in int8 for node in self.layers[weight].nodes]
+        results = {self.result(node) for node in nodes if node.op_type == "Conv"}
+        chosen = results | {node.input[0] for node in nodes}
+        reached, between = set(chosen), []
+        for node in self.model.graph.node:
+            reads = self._maps_read(node)
+            if reached.intersection(reads):
+                reached.add(self.result(node))
+                between.append(node)
+        for node in reversed(between):
+            if self.result(node) in chosen:
+                chosen.update(self._maps_read(node))
+        pools = (node for node in self.model.graph.node if node.op_type == "GlobalAveragePool")
+        chosen.update([node.output[0] for node in pools if node.input[0] in chosen])
+        return [name for name in self.makers if name in chosen]
+
+    def _maps_read(self, node: NodeProto) -> list[str]:
+        """The inputs of a node that can work between two int8 layers."""
+        if node.op_type in _MOVES | _CURVES:
+            return node.input[:1]
+        return node.input[:] if node.op_type in _JOINS and all(map(self.makers.get, node.input)) else []
+
+    def completed(self, int8: Collection[str]) -> list[str]:
+        """These layers, and any whose input and result they quantise.
+
+        onnxruntime would quantise such a layer's weights by itself, with one scale for all channels.
+        """
+        tensors = set(self.quantised(int8))
+        enclosed = [
+            weight
+            for weight, layer in self.layers.items()
+            if weight in int8 or any({node.input[0], self.result(node)} <= tensors for node in layer.nodes)
+        ]
+        return enclosed if len(enclosed) == len(int8) else self.completed(enclosed)
+
+    def last_layers(self) -> set[str]:
+        """Those that no other layer follows."""
+        followed: set[str] = set()
+        for node in reversed(self.model.graph.node):
+            if self._output_axis(node) is not None or followed.intersection(node.output):
+                followed.update(node.input if node.op_type != "Shape" else ())
+        return {weight for weight, layer in self.layers.items() if layer.nodes[0].output[0] not in followed}

@@ -1,0 +1,68 @@
+"""The arithmetic of int8, shared by the written file and its simulation."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+INT8, INT16 = 127, 32767
+PAIRED = 64
+"""The largest weight of a dense int8 layer.
+
+An x86 processor without VNNI adds two products of a uint8 and a weight in 16 bits, and saturates beyond this.
+"""
+_LARGEST_BIAS = 2**30
+_SMALLEST_STEP = 1e-12
+
+
+class Grid(NamedTuple):
+    """The 256 values of a uint8 tensor: `step` × (0…255 − `zero`)."""
+
+    step: float
+    zero: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> "Grid":
+        step = float(torch.tensor((high - low) / 255 or 1.0))  # as float32 will hold it
+        return cls(step, round(-low / step))
+
+    def snap(self, values: Tensor) -> Tensor:
+        """The nearest values of the grid. Gradients pass where a value is within its range."""
+        return torch.fake_quantize_per_tensor_affine(values, self.step, self.zero, 0, 255)
+
+
+class Rounded(NamedTuple):
+    """Whole numbers, and for each output channel what one of them is worth."""
+
+    whole: Tensor
+    steps: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        return self.whole * self.steps
+
+
+def round_weight(weight: Tensor, largest: int, least_steps: Tensor | None = None) -> Rounded:
+    """For a weight with its output channels first. The steps broadcast against it."""
+    steps = (weight.flatten(1).abs().amax(1) / largest).clamp(min=_SMALLEST_STEP)
+    if least_steps is not None:
+        steps = steps.maximum(least_steps)
+    steps = steps.view(-1, *[1] * (weight.ndim - 1))
+    return Rounded((weight / steps).round(), steps)
+
+
+def steps_for_bias(bias: Tensor, input_step: float) -> Tensor:
+    """The least weight steps at which the bias fits in int32; a dead channel's own would be finer."""
+    return bias.abs() / (_LARGEST_BIAS * input_step)
+
+
+def round_bias(bias: Tensor, weight: Rounded, input_step: float) -> Rounded:
+    steps = weight.steps.flatten() * input_step
+    return Rounded((bias / steps).round(), steps)
+
+
+def drift_of_mean(error: Tensor, input_means: Tensor) -> Tensor:
+    """What an O×I×… error in the weights adds to each output, on average, given each input channel's mean."""
+    summed = error.reshape(*error.shape[:2], -1).sum(2)
+    groups = input_means.view(-1, 1, summed.shape[1])
+    return (summed.view(len(groups), -1, summed.shape[1]) * groups).sum(2).flatten()
