@@ -147,7 +147,7 @@ def report(device: str) -> bool:
     """Print one device's table. True if the memory limits hold."""
     torch.manual_seed(0)
     labels, boxes = (x.to(device) for x in street())
-    print(f"{hardware(device)}; PyTorch {torch.__version__}; fp32, channels last.\n")
+    print(f"{hardware(device)}; fp32, channels last.\n")
     print("| loss | input | shape | ms | peak MiB |\n| --- | --- | --- | ---: | ---: |")
     inputs = {kind: torch.randn(2, *shape, device=device).unbind() for kind, shape in SHAPES.items()}
     for kind in (FULL, LOGITS, FEATURES):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
-from machine import hardware
+from machine import hardware, peak_gib
 from rasterio.windows import Window
 
 from visdistill.models.card import ModelCard
@@ -77,7 +77,7 @@ def main(scratch: Path) -> bool:
         seconds = time.perf_counter() - started
         if status:
             sys.exit("visdistill predict failed.")
-        peaks.append(usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20))
+        peaks.append(peak_gib(usage))
         print(f"| {side:,} | {seconds:.0f} | {seconds / side**2 * 1e8:.0f} | {peaks[-1]:.2f} |", flush=True)
     return max(peaks) < LIMIT_GIB
 
