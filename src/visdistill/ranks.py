@@ -132,6 +132,13 @@ def on_main(work: Callable[[], T]) -> T:
     return results[0]
 
 
+def main_first(work: Callable[[], T]) -> T:
+    """Every process runs `work()`, but the others only once the main one has stored what they can reuse."""
+    own: list[T] = []
+    on_main(lambda: own.append(work()))
+    return own[0] if own else work()
+
+
 def _portable(error: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(error))

@@ -118,6 +118,7 @@ def gather_evidence(root, data):
 
     found["error on main"] = failure_of(lambda: ranks.on_main(lambda: int("many")))
     found["uneven"] = failure_of(lambda: lesson_for(streets, root / "unused", batch_size=5))
+    found["unlike"] = failure_of(lesson_for(streets, root / "unused", seed=ranks.rank())[0].freeze)
     job_module._SECONDS_TO_APPEAR = 0
     found["apart"] = failure_of(lesson_for(streets, root / f"machine{ranks.rank()}")[0].freeze)
     return found

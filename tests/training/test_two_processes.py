@@ -87,6 +87,7 @@ def test_mistakes_reach_both(launch):
     for found in launch.found:
         assert found["error on main"][0] == "ValueError"
         assert "Use --batch-size 6" in found["uneven"][1]
+        assert "differ in: seed" in found["unlike"][1]
         assert "disk that all the machines share" in found["apart"][1]
 
 

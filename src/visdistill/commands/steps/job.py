@@ -12,7 +12,7 @@ from torch import nn
 
 from visdistill import ranks
 from visdistill.commands.steps.frozen_plan import write_plan
-from visdistill.config.settings import Training
+from visdistill.config.settings import MACHINE_SETTINGS, Training
 from visdistill.data.catalog import Catalog, Item
 from visdistill.errors import UserError
 from visdistill.files import write_text
@@ -70,7 +70,18 @@ class Job(Generic[S]):
         _require_shared(self.out, "--out")
         if (cache := getattr(self.settings, "cache_dir", None)) and decided.get("cache") != "off":
             _require_shared(Path(cache), "--cache-dir")
+        _require_agreement(self.settings.model_dump(mode="json", exclude=MACHINE_SETTINGS) | self.inputs)
         ranks.on_main(lambda: write_plan(self.out, self.settings, self.inputs))
+
+
+def _require_agreement(plan: dict[str, Any]) -> None:
+    main, *others = ranks.on_each(lambda: plan)
+    for number, other in enumerate(others, 1):
+        if keys := [key for key in main if other.get(key) != main[key]]:
+            raise UserError(
+                f"Process {number} and the main one differ in: {', '.join(keys)}. Give every machine the "
+                "same command, data and weights."
+            )
 
 
 def _require_shared(folder: Path, option: str) -> None:
