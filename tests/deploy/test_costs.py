@@ -33,12 +33,13 @@ def test_multiply_adds_follow_groups():
 
 
 def test_attention_is_counted():
-    class Attention(nn.Module):
+    class Attention(nn.MultiheadAttention):
         def forward(self, maps):
-            tokens = maps.flatten(2).mT[:, None].contiguous()
-            return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).mT.reshape(maps.shape)
+            tokens = maps.flatten(2).mT
+            return super().forward(tokens, tokens, tokens, need_weights=False)[0].mT.reshape(maps.shape)
 
-    assert costs_of(nn.Conv2d(1, 2, 1), Attention())["macs"] == 2 * PIXELS + 2 * 2 * PIXELS**2
+    costs = costs_of(nn.Conv2d(1, 2, 1), Attention(2, 2, batch_first=True))
+    assert costs["macs"] == PIXELS * (2 + 4 * 2 * 2) + 2 * 2 * PIXELS**2
 
 
 def test_peak_memory_counts_the_tensors_that_are_alive_together():

@@ -72,6 +72,13 @@ def test_it_says_when_the_scored_split_also_chose():
     assert "The same split guided the int8 search" in choices(results)
 
 
+def test_it_explains_an_export_that_lost_on_the_test_split():
+    choice = {"split": "test", "chosen_on": "val", "exported": "student"}
+    lost, won = (verdict(make_results({"baseline": 60, "student": score}, **choice)) for score in (57, 63))
+    assert lost.startswith("The baseline won") and "student is exported, as it won on the val split" in lost
+    assert "exported" not in won
+
+
 def test_the_gain_is_the_difference_of_the_scores_as_shown():
     sentence = verdict(make_results({"baseline": 60.04, "student": 62.06}))
     assert "62.1 mIoU against the baseline's 60.0, a gain of 2.1 points." in sentence

@@ -1,7 +1,7 @@
 """What one image costs a PyTorch model or an ONNX file. Figures carry the names of the results' fields."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.backends import mha
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import flop_registry
 
 from visdistill.deploy import stopwatch
 from visdistill.errors import UserError
@@ -20,6 +20,11 @@ from visdistill.models.model import Model
 
 _MODEL_SECONDS, _MODEL_ROUNDS = 0.7, 8
 _FILE_SECONDS, _FILE_ROUNDS = 1.5, 40
+_FLOPS = flop_registry | {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: flop_registry[
+        torch.ops.aten._scaled_dot_product_flash_attention
+    ]
+}
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -82,29 +87,29 @@ def _call(model: Model, image: Tensor) -> None:
 
 @torch.no_grad()
 def _work(model: Model, image: Tensor) -> dict[str, int]:
-    image = image.to(model.mean.device)
-    with full_precision(model):
-        # The counter has no formula for the CPU's fused attention.
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    image, fused = image.to(model.mean.device), mha.get_fastpath_enabled()
+    mha.set_fastpath_enabled(False)  # It would hide a whole layer in one operator that has no formula.
+    try:
+        with full_precision(model), _Meter([image, *model.parameters(), *model.buffers()]) as meter:
             model(image)
-        with _LiveTensors([image, *model.parameters(), *model.buffers()]) as live:
-            model(image)
-    return {"macs": counter.get_total_flops() // 2, "memory_bytes": live.peak}
+    finally:
+        mha.set_fastpath_enabled(fused)
+    return {"macs": meter.flops // 2, "memory_bytes": meter.peak}
 
 
-class _LiveTensors(TorchDispatchMode):
-    """The most bytes that tensors hold at once. It needs no allocator's help, so it suits any device."""
+class _Meter(TorchDispatchMode):
+    """Adds up arithmetic, and finds the most bytes that tensors hold at once, alike on any device."""
 
     def __init__(self, held: list[Tensor]) -> None:
         super().__init__()
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._bytes = self.peak = 0
+        self._bytes = self.peak = self.flops = 0
         self._note(held)
 
-    def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if formula := _FLOPS.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
         self._note(tree_leaves(result))
         return result
 

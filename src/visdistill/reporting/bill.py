@@ -62,7 +62,9 @@ def quantisation(results: Results) -> str:
     if (search := results.quantisation) is None:
         return ""
     method = "quantisation-aware training" if search.method == "qat" else "calibration"
-    changes = " and by ".join(f"{-drop:+z.2f} on {where}" for where, drop in drops(results).items())
+    changes = " and by ".join(
+        f"{wording.signed(-drop, 2)} on {where}" for where, drop in drops(results).items()
+    )
     simulated = (
         "" if search.simulated_score is None else f" Simulated, it scored {search.simulated_score:.1f}."
     )

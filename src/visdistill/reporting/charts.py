@@ -58,8 +58,8 @@ def trade_off(results: Results) -> Chart | None:
             median, colour = model.latency_ms or 0, role_colour(role)
             axes.plot((median, model.latency_p95_ms or median), [model.score] * 2, color=colour, linewidth=1)
             # A file often lies on top of its network, so it is a ring around it.
-            ring = {} if role in TRAINED_ROLES else {"markersize": 9, "markerfacecolor": "none"}
-            axes.plot(median, model.score, "o", color=colour, **{"markersize": 5, **ring})
+            size, fill = (5, colour) if role in TRAINED_ROLES else (9, "none")
+            axes.plot(median, model.score, "o", color=colour, markersize=size, markerfacecolor=fill)
         axes.margins(0.08, 0.15)
         axes.set_xlim(left=0)
 

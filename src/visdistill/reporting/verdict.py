@@ -67,6 +67,8 @@ def verdict(results: Results) -> str:
         )
     if results.student_only:
         clauses.append(f"; only the student got {' and '.join(results.student_only)}")
+    if points and results.chosen_on and results.exported == ("baseline" if points > 0 else "student"):
+        clauses.append(f"; the {results.exported} is exported, as it won on the {results.chosen_on} split")
     return "".join(clauses) + "."
 
 
@@ -116,11 +118,15 @@ def winner(comparison: Comparison) -> str:
 
 def standard(comparison: Comparison) -> str:
     """What the recipes were measured against."""
+    teacher, baseline = (
+        f" ({model.architecture})" if model.architecture else ""
+        for model in (comparison.teacher, comparison.baseline)
+    )
     seeds = len(comparison.recipes[0].seeds)
     means = f" Scores and gains are means of {seeds} seeds; the interval over images is the first seed's."
     return (
-        f"The teacher ({comparison.teacher.architecture}) scores {comparison.teacher.score:.1f} and the "
-        f"baseline ({comparison.baseline.architecture}) {pair_of(comparison, comparison.recipes[0])[0]:.1f}."
+        f"The teacher{teacher} scores {comparison.teacher.score:.1f} and the "
+        f"baseline{baseline} {pair_of(comparison, comparison.recipes[0])[0]:.1f}."
         f"{means * (seeds > 1)} The {comparison.split} split gives both the scores and their order, so the "
         "best of close recipes is partly the luckiest."
     )

@@ -35,8 +35,8 @@ def percent(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1f}"
 
 
-def signed(points: float | None) -> str:
-    return MISSING if points is None else f"{points:+z.1f}".replace("-", "−")
+def signed(points: float | None, decimals: int = 1) -> str:
+    return MISSING if points is None else f"{points:+z.{decimals}f}".replace("-", "−")
 
 
 def interval(gain: GainRecord | None) -> str:
