@@ -6,6 +6,7 @@ import torch
 from scipy import ndimage
 from torch import nn
 
+from visdistill.cli import main
 from visdistill.commands.steps import choosing
 from visdistill.commands.steps.choosing import choose_student
 from visdistill.commands.steps.evidence import Evidence
@@ -92,6 +93,19 @@ def test_the_record_holds_the_gains_the_bill_and_the_failed_budget(tmp_path, cap
     assert stored["models"]["onnx"]["bytes"] == file.stat().st_size
     assert [budget.passed for budget in results.budgets] == [False, True, True]
     assert "FAIL" in capsys.readouterr().err
+
+
+def test_a_run_over_budget_writes_everything_and_then_fails(prepared, tmp_path, capsys):
+    case = prepared("classification")
+    flags = "--student tiny --epochs 1 --batch-size 4 --size 64 --device cpu --max-params 1k --max-gap 100"
+    with pytest.raises(SystemExit, match="1"):
+        main(["run", str(case.data), "--out", str(tmp_path), "--teacher", str(case.teacher), *flags.split()])
+    assert "Over budget: --max-params allows 1,000" in capsys.readouterr().err
+    results = Results.read(tmp_path)
+    assert {each.name: each.passed for each in results.budgets} == {"max_params": False, "max_gap": True}
+    assert list(results.models) == ["teacher", "baseline", "student", "onnx", "int8"]
+    assert (tmp_path / results.ship.file).is_file() and results.gain.samples == 8
+    assert "FAIL" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_test_split_is_scored_and_chooses_nothing(tmp_path):
