@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 from torch import Tensor
 
@@ -49,6 +49,8 @@ class Piece(NamedTuple):
 
 class Scorer(Protocol):
     def update(self, prediction: Any, target: Any) -> None: ...
+
+    def absorb(self, other: Self) -> None: ...
 
     def result(self) -> Scores: ...
 
