@@ -9,7 +9,10 @@ from visdistill.errors import UserError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # Libraries in Rust and C++ pass on only the system's words. Errors 112 and 1455 are those of Windows.
-_NO_ROOM_WORDS = re.compile(r"No space left on device|Dis[kc] quota exceeded|File too large|os error 112\b")
+_NO_ROOM_WORDS = re.compile(
+    r"No space left on device|Dis[kc] quota exceeded|File too large|os error 112\b"
+    r"|inline_container.*unexpected pos"  # All that torch.save says of a write that was cut short.
+)
 _NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|bad[_ ]alloc|Failed to allocate memory|Cannot allocate memory|os error 1455\b"
 )

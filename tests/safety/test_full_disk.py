@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import onnx
@@ -10,7 +11,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.safety.conftest import disk_with_room_for
+import visdistill
+from tests.models.cards import same_weights
+from tests.safety.conftest import BRIEF, disk_with_room_for
 from visdistill import UserError
 from visdistill.files import atomic, write_text
 
@@ -86,3 +89,36 @@ def test_weights_are_as_readable_as_any_other_file(tmp_path):
         WRITERS["a.safetensors"](partial)
     assert len({stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()}) == 1
     assert np.array_equal(load_file(tmp_path / "a.safetensors")["noise"], NOISE)
+
+
+def test_a_run_on_a_full_disk_continues_to_the_same_weights(data, tmp_path, monkeypatch):
+    options = {"model": "tiny", "checkpoint_seconds": 0, **BRIEF, "epochs": 2}
+    visdistill.train(data, tmp_path / "unbroken", **options)
+    save, out = torch.save, tmp_path / "out"
+    with ExitStack() as disk, monkeypatch.context() as patch:
+
+        def save_once(*arguments):
+            if (out / "checkpoint.pt").exists():
+                disk.enter_context(disk_with_room_for(100_000))
+            save(*arguments)
+
+        patch.setattr(torch, "save", save_once)
+        with pytest.raises(UserError, match=r"checkpoint\.pt: the disk is full"):
+            visdistill.train(data, out, **options)
+    visdistill.load(out)
+    visdistill.train(data, out, **options)
+    assert same_weights(visdistill.load(out), visdistill.load(tmp_path / "unbroken"))
+
+
+def test_a_comparison_does_not_count_a_full_disk_against_a_recipe(data, segmenter, tmp_path, monkeypatch):
+    save = torch.save
+
+    def save_all_but_students(state, path):
+        with disk_with_room_for(100_000) if "recipes" in path.parts else nullcontext():
+            save(state, path)
+
+    monkeypatch.setattr(torch, "save", save_all_but_students)
+    options = {"teacher": segmenter, "student": "tiny", "checkpoint_seconds": 0, **BRIEF}
+    with pytest.raises(UserError, match="the disk is full"):
+        visdistill.compare(data, tmp_path / "out", recipes="cwd", **options)
+    assert not list((tmp_path / "out").glob("*.json"))

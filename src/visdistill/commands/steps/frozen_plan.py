@@ -62,15 +62,15 @@ def read_plan(out: Path, schema: type[Training]) -> tuple[dict[str, Any], dict[s
     return stored.model_dump(mode="json", exclude=dropped), inputs
 
 
-def require_same(out: Path, frozen: dict[str, Any], given: dict[str, Any], show_values: bool = True) -> None:
+def require_same(out: Path, frozen: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuses to continue a folder's run as another run."""
-    if lines := list(differences(frozen, given)):
+    if lines := list(_differences(frozen, given)):
         raise UserError(
             "\n".join([f"{out} holds another run:", *lines, "Choose another --out, or delete that folder."])
         )
 
 
-def differences(frozen: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+def _differences(frozen: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
     for key, value in given.items():
         if key == "augmentation":  # It is given key by key.
             value = frozen[key] | value
