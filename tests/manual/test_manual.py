@@ -1,0 +1,134 @@
+"""Every example of the manual runs. The blocks of a page run in order, in one folder and one namespace."""
+
+import re
+import runpy
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import visdistill
+from tests.manual.blocks import PAGES, ROOT, blocks_of, command_lines
+from tests.manual.stand_ins import REAL, OnlyParsedError, kind_for, world_of
+from tests.models.cards import draft
+from visdistill import distillation
+from visdistill.cli import app
+from visdistill.config.reading import validate
+from visdistill.config.recipe import Recipe
+from visdistill.config.settings import RunSettings
+from visdistill.data.finding.settings import read_settings
+from visdistill.distillation.terms.table import build_term
+from visdistill.models.factory import create_model
+
+
+def taken_for_granted():
+    """The names that a snippet may use without making them."""
+    images, labels = torch.rand(2, 3, 32, 32), torch.randint(3, (2, 32, 32))
+    names = {name: getattr(distillation, name) for name in distillation.__all__}
+    return names | {
+        "torch": torch,
+        "visdistill": visdistill,
+        "AdamW": torch.optim.AdamW,
+        "student": create_model("tiny", draft()).net,
+        "teacher": create_model("tiny_wide", draft()).net,
+        "images": images,
+        "labels": labels,
+        "loader": [(images, labels)],
+        "student_logits": torch.rand(2, 3, 8, 8),
+        "teacher_logits": torch.rand(2, 3, 8, 8),
+        "not_padding": torch.ones(2, 8, 8, dtype=torch.bool),
+    }
+
+
+def check_yaml(text):
+    """It is a recipe, a settings file or a dataset YAML."""
+    values = yaml.safe_load(text)
+    if "terms" in values:
+        recipe = validate(Recipe, values, "recipe")
+        validate(RunSettings, recipe.settings, "settings")
+        for term in (term for term in recipe.terms if not term["loss"].startswith("py:")):
+            build_term(term)
+    elif values.keys() - {"bands", "task"} & RunSettings.model_fields.keys():
+        validate(RunSettings, values, "settings")
+    else:
+        Path("example.yaml").write_text(text, encoding="utf-8")
+        read_settings(Path("example.yaml"))
+
+
+def run_block(block, page, names, root, monkeypatch):
+    def about(text):
+        world = world_of(root, kind_for(page, text))
+        for command in REAL:
+            monkeypatch.setattr(visdistill, command, partial(world.call, command), raising=False)
+        return world
+
+    if file := re.match(r"# ([\w-]+\.(py|yaml))\b", block.text):
+        Path(file[1]).write_text(block.text, encoding="utf-8")
+    if block.language == "yaml":
+        check_yaml(block.text)
+    elif block.language == "python":
+        code = compile(block.text, block.place, "exec")
+        if block.runs:
+            about(block.text).lay_out(block.text)
+            with suppress(OnlyParsedError):
+                exec(code, names)
+    else:
+        for script in re.findall(r"\b(?:benchmarks|examples|docs|tests)/[\w/]+\.(?:py|sh)", block.text):
+            assert (ROOT / script).is_file()
+        for arguments in command_lines(block):
+            function, call, _ = app.parse_args(arguments, exit_on_error=False)
+            if block.runs:
+                about(" ".join(arguments))
+                with suppress(OnlyParsedError):
+                    function(*call.args, **call.kwargs)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks_of(page))], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    names, failures = taken_for_granted(), []
+    for block in blocks_of(page):
+        try:
+            run_block(block, page, names, tmp_path_factory.getbasetemp() / "manual", monkeypatch)
+        except Exception as error:
+            error.add_note(f"in the block at {block.place}")
+            failures.append(error)
+    if failures:
+        raise ExceptionGroup(f"Examples of {page.name} fail", failures)
+
+
+def test_a_wrong_example_would_fail(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = tmp_path / "page.md"
+    wrong = [
+        ("sh", "torchrun --nproc-per-node 2 -m visdistill run DATA --out a \\\n  --no-such-flag"),
+        ("sh", "visdistill run DATA --out a --recipe no-such-recipe"),
+        ("python", "visdistill.train('DATA', 'a', no_such_setting=1)"),
+        ("yaml", "terms: [{loss: no_such_loss}]"),
+    ]
+    page.write_text("".join(f"```{language}\n{text}\n```\n" for language, text in wrong))
+    root = tmp_path_factory.getbasetemp() / "manual"
+    for block, _ in zip(blocks_of(page), wrong, strict=True):
+        with pytest.raises(Exception, match=r"no.such"):
+            run_block(block, page, {"visdistill": visdistill}, root, monkeypatch)
+
+
+def test_the_links_lead_somewhere():
+    links = [
+        (page, target)
+        for page in PAGES
+        for target in re.findall(r"\]\((?!\w+:)([\w./-]+)[#)]", page.read_text(encoding="utf-8"))
+    ]
+    assert links
+    assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
+
+
+def test_the_page_of_settings_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_configuration.py"))
+    written = script["PAGE"].read_text(encoding="utf-8")
+    assert written == script["page"](), "Run `python docs/make_configuration.py`."
