@@ -1,19 +1,18 @@
 import os
-import sys
 
-import pytest
 import torch
 from torch import distributed
 
 from tests.distillation.nets import batch, pair, same, snapshot
+from tests.training.lessons import exit_codes, on_linux, start
 from visdistill.distillation import DIST, PKD, Distiller, Holistic, LossAware
 
 
 def gathering():
-    student, teacher = pair()
-    return Distiller(
-        student.eval(), teacher, [DIST(gather=True), PKD("last", gather=True)], batch()[0], task_weight=0
-    )
+    """In float64, as standardising a nearly dead channel magnifies rounding."""
+    student, teacher = (model.double() for model in pair())
+    terms = [DIST(gather=True), PKD("last", gather=True)]
+    return Distiller(student.eval(), teacher, terms, batch()[0].double(), task_weight=0)
 
 
 def work(rank, folder):
@@ -22,7 +21,7 @@ def work(rank, folder):
     images, labels = (tensor[2 * rank : 2 * rank + 2] for tensor in batch(rows=4))
     distiller = gathering()
     wrapped = torch.nn.parallel.DistributedDataParallel(distiller)
-    wrapped(images, labels).loss.backward()
+    wrapped(images.double(), labels).loss.backward()
 
     adversarial = Distiller(
         *pair(seed=rank),
@@ -42,14 +41,15 @@ def work(rank, folder):
     distributed.destroy_process_group()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named as on Linux")
+@on_linux
 def test_two_ranks_get_the_whole_batchs_gradient_and_stay_in_step(tmp_path):
-    torch.multiprocessing.spawn(work, (tmp_path,), nprocs=2)
+    assert exit_codes(*[start(work, rank, tmp_path) for rank in range(2)]) == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     whole = gathering()
-    whole(*batch(rows=4)).loss.backward()
+    images, labels = batch(rows=4)
+    whole(images.double(), labels).loss.backward()
     torch.testing.assert_close(
-        first["gradients"], [weight.grad for weight in whole.parameters()], atol=1e-4, rtol=1e-3
+        first["gradients"], [weight.grad for weight in whole.parameters()], atol=1e-7, rtol=1e-5
     )
     assert same(first["critic"], second["critic"])
     assert first["task_weight"] == second["task_weight"] == 0.95
