@@ -17,7 +17,7 @@ from visdistill.data.views.augmentation import Augmentation
 
 MODEL_SETTINGS = ("model", "teacher", "student", "weights", "teacher_weights", "student_weights")
 MACHINE_SETTINGS = {
-    *("device", "workers", "cache_dir", "checkpoint_seconds", "activation_checkpointing"),
+    *("device", "workers", "cache_dir", "checkpoint_seconds", "activation_checkpointing", "accumulate"),
     *Exporting.model_fields,
     *Budgets.model_fields,
 }

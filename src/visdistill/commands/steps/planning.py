@@ -56,7 +56,8 @@ def plan(
     trusted = _trusted(settings, options, trust)
 
     device, name = choose_device(settings.device), data_name(source)
-    data = open_usable(source, settings.task, getattr(settings, "unlabelled", None), out)
+    extra = getattr(settings, "unlabelled", None)
+    data = ranks.main_first(lambda: open_usable(source, settings.task, extra, out))
     for split in ("train", "val"):
         if not data.splits.get(split):
             raise UserError(f"{name} has no labelled images for `{split}`. Training needs both splits.")

@@ -7,10 +7,10 @@ suit the data. Their class target is their box's quality, so the best box gets t
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import generalized_box_iou_loss
 
 from visdistill.models.detection.geometry import contain, overlaps, take
 from visdistill.models.detection.truth import Truth
+from visdistill.ranks import summed
 
 _ANCHORS_PER_OBJECT = 10
 _SCORE_POWER, _IOU_POWER = 0.5, 6
@@ -39,12 +39,23 @@ def aligned_loss(
     errors = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
     class_loss = (errors * (logits.sigmoid() - wanted).square() * counted).sum()
     box_loss = (box_errors(boxes, take(truth.boxes, owner)) * quality).sum()
-    return (class_loss + _BOX_WEIGHT * box_loss) / quality.sum().clamp(min=1)
+    total, weight = summed(class_loss + _BOX_WEIGHT * box_loss, quality.sum())
+    return total / weight.clamp(min=1)
 
 
 def box_errors(boxes: Tensor, wanted: Tensor) -> Tensor:
-    """1 − GIoU of …×4 boxes. The default epsilon is meant for pixels, and would hide a small object."""
-    return generalized_box_iou_loss(boxes, wanted, eps=1e-10)
+    """1 − GIoU of …×4 boxes. torchvision's selects by masks, for which a GPU must wait for the host."""
+
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        width, height = (high - low).clamp(min=0).unbind(-1)
+        return width * height
+
+    (low, high), (wanted_low, wanted_high) = boxes.chunk(2, -1), wanted.chunk(2, -1)
+    shared = area(low.maximum(wanted_low), high.minimum(wanted_high))
+    union = area(low, high) + area(wanted_low, wanted_high) - shared
+    hull = area(low.minimum(wanted_low), high.maximum(wanted_high))
+    # Boxes are fractions of the image, so a larger epsilon would hide a small object.
+    return 1 - shared / (union + 1e-10) + (hull - union) / (hull + 1e-10)
 
 
 def _assign(

@@ -16,6 +16,7 @@ from visdistill.models.detection.anchored import AnchoredDetector, pyramid_of
 from visdistill.models.detection.detector import best_pairs, distinct_anchors
 from visdistill.models.detection.geometry import contain, decode, overlaps, take
 from visdistill.models.detection.truth import Truth
+from visdistill.ranks import summed
 from visdistill.structures import Detections, Signals
 
 
@@ -113,8 +114,11 @@ class TwoStageDetector(AnchoredDetector):
         labels = truth.labels.gather(1, owner)
         errors = F.cross_entropy(logits.transpose(1, 2), (labels + 1) * found, reduction="none")
         boxes = boxes.gather(2, labels[..., None, None].expand(-1, -1, 1, 4))[:, :, 0]
-        box_loss = (box_errors(boxes, take(truth.boxes, owner)) * found).sum() / found.sum().clamp(min=1)
-        return (errors * counted).sum() / counted.sum().clamp(min=1) + box_loss
+        misfits = box_errors(boxes, take(truth.boxes, owner))
+        class_loss, scored, box_loss, matched = summed(
+            (errors * counted).sum(), counted.sum(), (misfits * found).sum(), found.sum()
+        )
+        return class_loss / scored.clamp(min=1) + box_loss / matched.clamp(min=1)
 
 
 def _by_anchor(maps: list[Tensor], values: int) -> Tensor:
