@@ -29,8 +29,8 @@ def measure(processor: Any, spec: str) -> Pixels:
     if middles.shape != (4, 3):
         raise UserError(f"{spec} does not take plain colour images. Choose another model.")
     gains, channels = (middles[1:] - middles[0]).max(1)
-    mean, std = -middles[0, channels] / gains, 1 / gains
-    return Pixels(*(tuple(part.round(decimals=5).tolist()) for part in (mean, std)), tuple(channels.tolist()))
+    mean, std = (torch.stack([-middles[0, channels], torch.ones(3)]) / gains).round(decimals=5).tolist()
+    return Pixels(tuple(mean), tuple(std), tuple(channels.tolist()))
 
 
 @torch.no_grad()
