@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from visdistill.errors import UserError as UserError
+from visdistill.faults import explained
 
 if TYPE_CHECKING:
     from visdistill import losses as losses
@@ -35,7 +36,8 @@ _COMMANDS = {
 
 def __getattr__(name: str) -> Any:
     if name in _COMMANDS:
-        return getattr(import_module(f"visdistill.commands.{name}"), name)
+        globals()[name] = explained()(getattr(import_module(f"visdistill.commands.{name}"), name))
+        return globals()[name]
     if name == "losses":
         return import_module("visdistill.losses")
     # Distiller and the terms.

@@ -49,7 +49,7 @@ def test_a_folder_is_never_taken_over_by_another_run(streets, tmp_path):
     with pytest.raises(UserError, match="not written by this command"):
         distill(streets, tmp_path / "out")
     Image.new("RGB", (80, 64)).save(next((data / "images/train").iterdir()))
-    with pytest.raises(UserError, match="training data changed"):
+    with pytest.raises(UserError, match="train images: 16 "):
         visdistill.train(data, tmp_path / "out")
     (tmp_path / "out/config.yaml").unlink()
     with pytest.raises(UserError, match="would be overwritten"):
@@ -102,7 +102,7 @@ def test_any_batch_size_trains(streets, tmp_path, batch_size):
 def test_predictions_never_replace_an_image_or_each_other(streets, tmp_path):
     for name in ("a.png", "a.jpg"):
         Image.new("RGB", (40, 40)).save(tmp_path / name)
-    with pytest.raises(UserError, match="no prediction"):
+    with pytest.raises(UserError, match="did not write"):
         visdistill.predict(streets.teacher, tmp_path / "a.png", tmp_path)
     with pytest.raises(UserError, match="would replace"):
         visdistill.predict(streets.teacher, tmp_path, tmp_path / "out")
@@ -110,7 +110,7 @@ def test_predictions_never_replace_an_image_or_each_other(streets, tmp_path):
 
 def test_predictions_replace_earlier_ones_but_never_true_masks(streets, tmp_path):
     data = shutil.copytree(streets.data, tmp_path / "data")
-    with pytest.raises(UserError, match="no prediction"):
+    with pytest.raises(UserError, match="did not write"):
         visdistill.predict(streets.teacher, data / "images/val", data / "masks/val")
     for _ in range(2):
         out = visdistill.predict(streets.teacher, data / "images/val", data / "images/val/out")

@@ -16,6 +16,7 @@ from visdistill.config.recipe import Recipe, read_recipe
 from visdistill.config.settings import CompareSettings
 from visdistill.console import warn
 from visdistill.errors import UserError
+from visdistill.faults import Fault
 from visdistill.files import write_json
 from visdistill.reporting.comparison import write_comparison
 from visdistill.reporting.gains import gain_between
@@ -91,6 +92,8 @@ def _rows(study: Study) -> list[RecipeRecord]:
                 continue
             try:
                 lesson, seconds = study.train_student(seed, folder)
+            except Fault:
+                raise
             except UserError as error:  # A recipe that diverges must not cost the others their results.
                 warn(f"Recipe {row.recipe}: {error}")
                 rows[folder] = RecipeRecord(recipe=row.recipe, failure=str(error))

@@ -6,11 +6,13 @@ from typing import Any
 from visdistill import ranks
 from visdistill.commands.run import carry_out
 from visdistill.commands.steps.claim import claimed
+from visdistill.commands.steps.frozen_plan import read_plan
 from visdistill.commands.steps.planning import plan
 from visdistill.config.reading import validate
 from visdistill.config.settings import Common, RunSettings
 from visdistill.console import say
 from visdistill.data.synthetic import write_demo_data
+from visdistill.errors import UserError
 from visdistill.reporting.records import Results
 from visdistill.structures import TaskName
 
@@ -43,8 +45,12 @@ def demo(task: TaskName = "segmentation", out: str | Path | None = None, **optio
     data = out / "synthetic-scenes"
     scenes = {"labelled": settings.pop("scenes"), "unlabelled": 0, "val": 100, "size": settings["size"]}
     with claimed(out):
-        say(f"Generating synthetic street scenes in {data}.")
-        ranks.on_main(lambda: write_demo_data(task, data, **scenes))
+        # A folder that holds a run keeps that run's scenes, whatever task is asked for now.
+        if not (frozen := read_plan(out, RunSettings)[0]):
+            say(f"Generating synthetic street scenes in {data}.")
+            ranks.on_main(lambda: write_demo_data(task, data, **scenes))
+        elif frozen["task"] != task or not data.is_dir():
+            raise UserError(f"{out} holds another run. Choose another --out, or delete that folder.")
         job = plan(RunSettings, data, out, None, (), _SHARED | settings | options)
         job.synthetic = True
         return carry_out(job, teacher_labels=job.data.splits["train"])

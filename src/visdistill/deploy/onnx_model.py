@@ -8,9 +8,9 @@ from torch import Tensor
 from visdistill.deploy.runtime import onnxruntime
 from visdistill.errors import UserError
 from visdistill.models.bands import pick_bands
-from visdistill.models.card import ModelCard
 from visdistill.models.detection.detector import MAX_DETECTIONS, best_pairs
 from visdistill.models.detection.geometry import suppress, take
+from visdistill.models.folder import parse_card
 from visdistill.models.resizing import resize
 from visdistill.structures import Detections
 
@@ -43,7 +43,7 @@ class OnnxModel:
         if CARD_KEY not in metadata:
             raise UserError(f"{path} does not name its classes and bands. Write it with `visdistill export`.")
         self.path = path
-        self.card = ModelCard.model_validate_json(metadata[CARD_KEY])
+        self.card = parse_card(metadata[CARD_KEY], path)
         rows, _, *size = self._session.get_inputs()[0].shape
         self._one_at_a_time = rows == 1
         self._only_size = size if all(isinstance(side, int) for side in size) else None

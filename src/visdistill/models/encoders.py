@@ -129,7 +129,7 @@ def statistics(name: str, native_smp: bool = False) -> tuple[Sequence[float], Se
     if not native_smp and (config := timm.is_model(name) and timm.get_pretrained_cfg(name)):
         return config.mean, config.std
     # smp keeps these on the hub, and a network that is built without its weights must not go there.
-    if name.startswith(("inception", "xception")):
+    if name.startswith(("inception", "xception", "timm-tf_efficientnet_lite")):
         return (0.5,) * 3, (0.5,) * 3
     if name.startswith("dpn"):
         return (124 / 255, 117 / 255, 104 / 255), (1 / (0.0167 * 255),) * 3

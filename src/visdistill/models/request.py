@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from visdistill.errors import UserError
 from visdistill.models.card import ModelCard
+from visdistill.models.hub import hub_or_cache, impatient
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ def downloading(name: str, needed: bool = True, hint: str = "") -> Iterator[None
     chatter = logging.getLogger("timm.models._builder")
     level = chatter.level
     chatter.setLevel(logging.ERROR)
+    connection = impatient if name.startswith("torchvision:") else hub_or_cache
     try:
-        yield
+        with connection() if needed else nullcontext():
+            yield
     except Exception as error:
         if not needed or isinstance(error, UserError):
             raise

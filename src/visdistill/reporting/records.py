@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from visdistill.aliases import Size, TaskName
 from visdistill.console import printable
-from visdistill.errors import UserError
+from visdistill.errors import UserError, refuse_newer
 from visdistill.files import write_json
 
 FORMAT = 1
@@ -34,12 +34,12 @@ class Stored(Record):
             raise UserError(f"{folder} has no {path.name}. Give the folder of a finished `visdistill run`.")
         try:
             stored = json.loads(path.read_bytes())
-            version = stored.get("format") if isinstance(stored, dict) else None
-            if not (isinstance(version, int) and version > FORMAT):
-                return cls.model_validate(stored)
+            refuse_newer(stored, FORMAT, path)
+            return cls.model_validate(stored)
+        except UserError:
+            raise
         except ValueError as error:
             raise UserError(f"{path} is damaged. Repeat the run's command to rewrite it.\n{error}") from error
-        raise UserError(f"{path} has format {version}, but this version reads {FORMAT}. Upgrade visdistill.")
 
     def write(self, folder: Path, name: str | None = None) -> None:
         write_json(folder / (name or self.file_name), self.model_dump(mode="json", exclude_none=True))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from visdistill import ranks
-from visdistill.errors import UserError
+from visdistill.errors import UserError, refuse_newer
 from visdistill.files import atomic
 
 FILE_NAME = "checkpoint.pt"
@@ -41,10 +41,7 @@ def restore_checkpoint(folder: Path, parts: dict[str, Any], device: torch.device
             raise zipfile.BadZipFile(damaged)
         stream.seek(0)
         state = torch.load(stream, map_location="cpu", weights_only=True)
-        if state["format"] > FORMAT:
-            raise UserError(
-                f"{path} has format {state['format']}, but this version reads {FORMAT}. Upgrade visdistill."
-            )
+        refuse_newer(state, FORMAT, path)
         for name, part in parts.items():
             if saved := state["parts"][name]:  # A loss scaler has no state unless it was in use.
                 part.load_state_dict(saved)

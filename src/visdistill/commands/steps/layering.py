@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from visdistill.commands.steps.frozen_plan import FORMAT
 from visdistill.config.reading import merge, read_yaml, validate
 from visdistill.config.recipe import read_recipe
 from visdistill.config.settings import MACHINE_SETTINGS, MODEL_SETTINGS, Training
-from visdistill.errors import UserError
+from visdistill.errors import UserError, refuse_newer
 
 _MOST_DEFAULT_PASSES = 100
 _NOT_FOR_RECIPES = {*MACHINE_SETTINGS, *MODEL_SETTINGS, "co_teachers", "unlabelled", "task", "minutes"}
@@ -18,6 +19,7 @@ def given_settings(
 ) -> dict[str, Any]:
     """What the user asked for, checked and in one spelling."""
     stored = read_yaml(Path(config)) if config else {}
+    refuse_newer(stored, FORMAT, config)
     # A run's own config.yaml can start another run, on other inputs.
     stored = {key: value for key, value in stored.items() if key not in ("inputs", "format")}
     if options.keys() & _LENGTHS:

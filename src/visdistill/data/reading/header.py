@@ -86,7 +86,7 @@ def blaming(file: str) -> Iterator[None]:
     """Turns whatever a decoder raises into an error that names the file."""
     try:
         yield
-    except FileError:
+    except (FileError, MemoryError):
         raise
     except UserError as error:
         raise FileError(file, str(error)) from None

@@ -16,6 +16,7 @@ from rasterio.windows import Window as RasterioWindow
 
 from visdistill.data.limits import check_scene
 from visdistill.data.reading.header import RGB, Header, Pixels, finite, usual_bands
+from visdistill.data.reading.sidecars import own_pages, require_own_overviews, require_plain_sidecars
 from visdistill.errors import UserError
 from visdistill.structures import Size, Window
 
@@ -54,10 +55,13 @@ def open_scene(path: str, driver: str | None) -> Any:
     # Naming the driver keeps out VRT and other formats that point to further files or to the network.
     # Listing the folder at every open would make a folder of tiles take quadratic time.
     with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE"):
-        return rasterio.open(path, driver=driver)
+        scene = rasterio.open(path, driver=driver)
+    require_own_overviews(scene)
+    return scene
 
 
 def scene_header(path: str, driver: Any) -> Header:
+    require_plain_sidecars(path)
     with ExitStack() as stack:
         pages = _open_pages(stack, path, driver)
         scene = pages[0]
@@ -140,7 +144,7 @@ def window_of(scene: Any, size: Size, window: Window | None) -> dict[str, Any]:
 def _open_pages(stack: ExitStack, path: str, driver: str | None) -> list[Any]:
     """The file itself or, where scientific software has put one band on each page, its pages."""
     scene = stack.enter_context(open_scene(path, driver))
-    if scene.count > 1 or not (names := scene.subdatasets):
+    if scene.count > 1 or not (names := own_pages(scene)):
         return [scene]
     check_scene(scene.shape, len(names))
     pages = [stack.enter_context(open_scene(name, driver)) for name in names]
