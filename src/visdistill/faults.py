@@ -19,8 +19,8 @@ _NO_MEMORY = re.compile(
 _NO_GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|XPU)( error:)? out of memory|_STATUS_ALLOC_FAILED")
 _NO_SHARED_MEMORY = re.compile(r"</torch_\w+>: No space left")
 _TO_TRAIN = (
-    "Repeat the command with --activation-checkpointing, or once other programs have ended: it continues "
-    "from what was saved. Or train anew with --accumulate 2 (or more), a smaller --size or a smaller model."
+    "Repeat the command with --accumulate 2 or --activation-checkpointing, or once other programs have "
+    "ended: it continues from what was saved. Or train anew with a smaller --size or a smaller model."
 )
 _TO_RUN = "Close other programs, or use another --device. For a segmenter, give a small --window."
 
