@@ -1,5 +1,6 @@
 """visdistill as a contestant: the very steps of `visdistill distill`, with a clock attached."""
 
+import gc
 from dataclasses import replace
 
 from contest.match import Match
@@ -26,6 +27,7 @@ def train(match: Match, mode: str, clock: Clock) -> None:
             pool[index]
         if lesson.cache:
             del lesson
+            gc.collect()
             job = _sample_of(job)
             lesson = _lesson(job, mode)
     _attach(clock, lesson, views)

@@ -3,6 +3,7 @@
 The networks, the files' reader and the loss functions are visdistill's, so that all three are the same.
 """
 
+import gc
 import math
 from contextlib import nullcontext
 from itertools import chain, islice, repeat
@@ -128,6 +129,7 @@ def train(match: Match, half: tuple[str, ...] | None, clock: Clock) -> None:
     stock = not tuned and not distiller.needs_features
     distiller.teacher = None
     del lesson
+    gc.collect()  # Our folded copy of the teacher must not count as its memory.
 
     networks = {}
     for role, model in models.items():

@@ -77,6 +77,8 @@ class Clock:
         self._last_step = time.perf_counter()
 
     def finish(self) -> None:
+        if self._steps:
+            self.record.turns.append(Turn(self._last_step - self._counted_from, self._steps, self._waiting))
         self.record.elapsed += self.now() - self._turn_started
         self.record.finished = True
         self._send()

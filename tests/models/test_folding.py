@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -52,6 +53,14 @@ def test_kept_layers_give_the_same_values(path):
     folded = fold_batch_norm(model, keep=[path])
     assert len(norms(folded)) <= 1
     torch.testing.assert_close(tapped(folded, path), tapped(model, path), atol=1e-3, rtol=1e-3)
+
+
+def test_a_dropped_copy_is_freed_at_once():
+    folded = fold_batch_norm(seasoned("tiny"))
+    folded(pixels())
+    weight = weakref.ref(next(folded.parameters()))
+    del folded
+    assert weight() is None
 
 
 class Tangled(nn.Module):
