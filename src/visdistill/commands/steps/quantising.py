@@ -28,7 +28,7 @@ Tutor: TypeAlias = tuple[Job[Any], Model]
 """A job whose data and settings fine-tuning takes, and its teacher."""
 
 WORKSHOP = ".qat"
-_AMBITION = 3
+_AMBITION = 2
 """Fine-tuning starts with the layers that would suit a budget so many times as large."""
 _SHARE_OF_EPOCHS = 1 / 8
 _LEARNING_RATE = 1e-5

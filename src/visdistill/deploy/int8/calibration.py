@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from visdistill.console import track
 from visdistill.deploy.graphs import Probe
 from visdistill.deploy.int8.layout import Layout
-from visdistill.deploy.int8.rounding import Grid
+from visdistill.deploy.int8.rounding import INT8, Grid, round_weight, through
 
 _BINS = 512
 _PARTS = torch.logspace(0, -2, 48)
@@ -43,6 +44,10 @@ class Calibration:
     """By tensor."""
     means: dict[str, Tensor]
     """The mean of each channel that a layer reads, by tensor."""
+    likeness: dict[str, float]
+    """The correlation of neighbouring cells in each map that a convolution reads, by tensor."""
+    fragility: dict[str, float]
+    """By layer: the share of its output's power that storing its weights in 8 bits would add."""
     uses: dict[str, int]
     """By layer: how often each of its weights is multiplied for one image."""
 
@@ -71,6 +76,9 @@ def calibrate(layout: Layout, views: Sequence[View]) -> Calibration:
     channel_axes = {node.input[0]: 1 if node.op_type == "Conv" else -1 for node in nodes}
     histograms: dict[str, list[_Histogram]] = {layout.origin(name): [] for name in tensors}
     means: dict[str, list[Tensor]] = defaultdict(list)
+    squares: dict[str, list[Tensor]] = defaultdict(list)
+    likeness: dict[str, list[float]] = defaultdict(list)
+    kernels = {node.input[0] for node in nodes if layout.constants[node.input[1]].shape[2:].numel() > 1}
     probe = Probe(layout.model, [*tensors, *histograms, *map(layout.result, nodes)])
     for view in track(views, "Calibrating", len(views)):
         found = probe(view.pixels)
@@ -78,7 +86,11 @@ def calibrate(layout: Layout, views: Sequence[View]) -> Calibration:
             is_map = found[name].ndim == 4 and channel_axes.get(name, 1) == 1
             values = view.real(found[name]) if is_map else found[name]
             if name in channel_axes:
-                means[name].append(values.movedim(channel_axes[name], 0).flatten(1).mean(1))
+                channels = values.movedim(channel_axes[name], 0).flatten(1)
+                means[name].append(channels.mean(1))
+                squares[name].append(channels.norm(dim=1).square() / channels.shape[1])
+            if name in kernels and is_map:
+                likeness[name].append(_neighbours_correlation(values))
             if name in histograms:
                 reader = layout.only_reader(name)
                 if reader and reader.op_type in _FLAT_BEYOND:
@@ -89,12 +101,29 @@ def calibrate(layout: Layout, views: Sequence[View]) -> Calibration:
     return Calibration(
         {name: grids[layout.origin(name)] for name in tensors},
         {name: torch.stack(seen).mean(0) for name, seen in means.items()},
+        {name: round(fmean(seen), 2) for name, seen in likeness.items()},
+        {
+            weight: _fragility(layout.weight(weight), torch.stack(squares[layer.nodes[0].input[0]]).mean(0))
+            for weight, layer in layout.layers.items()
+        },
         {
             weight: sum(found[layout.result(node)].numel() for node in layer.nodes)
-            // layout.constants[weight].shape[layer.axis]
+            // len(layout.weight(weight))
             for weight, layer in layout.layers.items()
         },
     )
+
+
+def _fragility(weight: Tensor, input_squares: Tensor) -> float:
+    error = round_weight(weight, INT8, 0).values - weight
+    noise, signal = (through(part.square(), input_squares).sum() for part in (error, weight))
+    return float((noise / signal).nan_to_num())
+
+
+def _neighbours_correlation(values: Tensor) -> float:
+    """Of B×C×n values in reading order. Channels count by their variance, as they do in a layer's error."""
+    centred = values - values.mean(2, keepdim=True)
+    return float(((centred[..., 1:] * centred[..., :-1]).sum() / centred.square().sum()).nan_to_num())
 
 
 def _best_grid(histograms: list[_Histogram]) -> Grid:

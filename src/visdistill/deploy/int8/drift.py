@@ -68,7 +68,7 @@ class Gauge(NamedTuple):
 
 
 GAUGES: dict[TaskName, Gauge] = {
-    "classification": Gauge(_logit_rows, _margin_drift, 0.5, 4),
-    "segmentation": Gauge(_logit_rows, _margin_drift, 0.5, 8),
-    "detection": Gauge(_boxes, _box_drift, 1.0, 2),
+    "classification": Gauge(_logit_rows, _margin_drift, 0.5, 7),
+    "segmentation": Gauge(_logit_rows, _margin_drift, 0.5, 10),
+    "detection": Gauge(_boxes, _box_drift, 1.0, 4),
 }

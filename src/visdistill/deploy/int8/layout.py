@@ -5,10 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
-from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from visdistill.deploy.graphs import attribute
+from visdistill.deploy.onnx_model import INPUT
 from visdistill.errors import UserError
 
 _JOINS = {"Add", "Mul", "Concat"}
@@ -38,6 +39,7 @@ class Layout:
 
     def __init__(self, model: ModelProto) -> None:
         self.model = model
+        _shield_input(model)
         self.constants: dict[str, Tensor] = {
             one.name: torch.tensor(numpy_helper.to_array(one))
             for one in model.graph.initializer
@@ -64,9 +66,13 @@ class Layout:
             return 0
         return 1 if self.constants[node.input[1]].ndim == 2 else None
 
+    def weight(self, name: str) -> Tensor:
+        """With its output channels first, as PyTorch holds it."""
+        return self.constants[name].movedim(self.layers[name].axis, 0)
+
     def bias(self, layer: Layer, node: NodeProto) -> Tensor | None:
         """One value an output channel, or `None` if the node cannot take such a bias."""
-        zeros = torch.zeros(self.constants[layer.weight].shape[layer.axis])
+        zeros = torch.zeros(len(self.weight(layer.weight)))
         bias = self.constants[node.input[2]] if len(node.input) > 2 else zeros
         return bias if node.op_type != "MatMul" and bias.shape == zeros.shape else None
 
@@ -132,3 +138,12 @@ class Layout:
             if self._output_axis(node) is not None or followed.intersection(node.output):
                 followed.update(node.input if node.op_type != "Shape" else ())
         return {weight for weight, layer in self.layers.items() if layer.nodes[0].output[0] not in followed}
+
+
+def _shield_input(model: ModelProto) -> None:
+    """A quantiser follows the node that makes a tensor, and pixels that need no normalising have none."""
+    layers = [node for node in model.graph.node if node.op_type == "Conv" and node.input[0] == INPUT]
+    for node in layers:
+        node.input[0] = f"{INPUT}.copy"
+    if layers:
+        model.graph.node.insert(0, helper.make_node("Identity", [INPUT], [f"{INPUT}.copy"]))

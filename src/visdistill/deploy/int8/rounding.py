@@ -1,5 +1,6 @@
 """The arithmetic of int8, shared by the written file and its simulation."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ An x86 processor without VNNI adds two products of a uint8 and a weight in 16 bi
 """
 _LARGEST_BIAS = 2**30
 _SMALLEST_STEP = 1e-12
+_MOST_LIKENESS = 0.98
 
 
 class Grid(NamedTuple):
@@ -42,13 +44,34 @@ class Rounded(NamedTuple):
         return self.whole * self.steps
 
 
-def round_weight(weight: Tensor, largest: int, least_steps: Tensor | None = None) -> Rounded:
-    """For a weight with its output channels first. The steps broadcast against it."""
+def round_weight(weight: Tensor, largest: int, likeness: float, least_steps: Tensor | None = None) -> Rounded:
+    """For a weight with its output channels first. The steps broadcast against it.
+
+    `likeness` is the correlation of neighbouring inputs. Where they are alike, a kernel's tap can make up
+    for another's rounding, so each error is passed on to the taps that follow (as in GPTQ, Frantar 2022).
+    """
     steps = (weight.flatten(1).abs().amax(1) / largest).clamp(min=_SMALLEST_STEP)
     if least_steps is not None:
         steps = steps.maximum(least_steps)
     steps = steps.view(-1, *[1] * (weight.ndim - 1))
-    return Rounded((weight / steps).round(), steps)
+    if weight.ndim != 4:
+        return Rounded((weight / steps).round(), steps)
+    taps = (weight / steps).flatten(2).movedim(2, 0).contiguous()
+    shares = _error_shares(weight.shape[2], weight.shape[3], likeness).to(weight.device)
+    for index, tap in enumerate(taps):
+        whole = tap.round().clamp(-largest, largest)
+        taps[index + 1 :] -= shares[index, index + 1 :, None, None] * (tap - whole)
+        tap.copy_(whole)
+    return Rounded(taps.movedim(0, 2).reshape(weight.shape), steps)
+
+
+@cache
+def _error_shares(height: int, width: int, likeness: float) -> Tensor:
+    """Row i holds how much of tap i's error each later tap should take, for the least error in the output."""
+    places = torch.cartesian_prod(torch.arange(height), torch.arange(width)).double()
+    covariance = min(max(likeness, 0), _MOST_LIKENESS) ** torch.cdist(places, places)
+    factor = torch.linalg.cholesky(covariance.inverse(), upper=True)
+    return (factor / factor.diag()[:, None]).float()
 
 
 def steps_for_bias(bias: Tensor, input_step: float) -> Tensor:
@@ -61,8 +84,8 @@ def round_bias(bias: Tensor, weight: Rounded, input_step: float) -> Rounded:
     return Rounded((bias / steps).round(), steps)
 
 
-def drift_of_mean(error: Tensor, input_means: Tensor) -> Tensor:
-    """What an O×I×… error in the weights adds to each output, on average, given each input channel's mean."""
-    summed = error.reshape(*error.shape[:2], -1).sum(2)
-    groups = input_means.view(-1, 1, summed.shape[1])
+def through(weight: Tensor, inputs: Tensor) -> Tensor:
+    """The O outputs of O×I×… weights, perhaps in groups, for inputs that are flat in each channel."""
+    summed = weight.reshape(*weight.shape[:2], -1).sum(2)
+    groups = inputs.view(-1, 1, summed.shape[1])
     return (summed.view(len(groups), -1, summed.shape[1]) * groups).sum(2).flatten()

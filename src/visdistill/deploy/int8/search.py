@@ -19,6 +19,9 @@ from visdistill.deploy.onnx_model import OnnxModel
 _MOST_GROUPS = 24
 _RANKING_SHARE = 1 / 3
 """Of the search images: enough to tell a sensitive group from a hardy one."""
+_WORK_A_VALUE = 200
+"""A network with fewer multiply-adds for each value that it writes, such as a MobileNet, spends its time on
+memory and conversions. It gains little speed from int8, which is then worth only half the drift."""
 
 
 class Candidate(NamedTuple):
@@ -52,6 +55,9 @@ class Search:
             weight for weight, uses in self.calibration.uses.items() if uses > 1 and weight not in last
         ]
         self.layers = worthwhile or list(self.layout.layers)
+        written = sum(self.calibration.uses[w] * len(self.layout.weight(w)) for w in self.layers)
+        gains_speed = self._work(self.layers) > _WORK_A_VALUE * written
+        self.drift_a_point = self.gauge.drift_a_point / (1 if gains_speed else 2)
         self._drifts: dict[frozenset[str], float] = {}
         self._candidates: dict[frozenset[str], Candidate] = {}
 
@@ -69,7 +75,7 @@ class Search:
 
     def is_steady(self, layers: list[str], budget: float) -> bool:
         """Whether the answers stay close enough to fp32's for `budget` to hold on other images too."""
-        return self.drift(layers) <= budget * self.gauge.drift_a_point
+        return self.drift(layers) <= budget * self.drift_a_point
 
     def drift(self, layers: list[str]) -> float:
         scheme = self._scheme(layers)
@@ -108,10 +114,13 @@ class Search:
             scheme = self._scheme(group)
             answers = self._answers(write(scheme, scheme.int8), self.views[:count])
             harm = self.gauge.drift(self.expected[:count], answers) ** 2
-            work = sum(self.calibration.uses[one] * self.layout.constants[one].numel() for one in group)
-            trials.append((harm / work, harm, group))
+            trials.append((harm / self._work(group), harm, group))
         hardiest = min(trials, key=lambda trial: trial[1])[2]
         return [hardiest, *(group for _, _, group in sorted(trials) if group is not hardiest)]
+
+    def _work(self, layers: list[str]) -> int:
+        """Multiply-adds for one image."""
+        return sum(self.calibration.uses[weight] * self.layout.weight(weight).numel() for weight in layers)
 
     def _scheme(self, layers: list[str]) -> Scheme:
         return Scheme(self.layout, self.calibration, layers)

@@ -85,8 +85,8 @@ class _Finder(_Interceptor):
         self.parts: dict[str, tuple[Tensor, Tensor | None]] = {}
 
     def operands(self, site: Site, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        for name, layer in self.layout.layers.items():
-            if _distance(weight, self.layout.constants[name].movedim(layer.axis, 0)) < _TOLERANCE:
+        for name in self.layout.layers:
+            if _distance(weight, self.layout.weight(name)) < _TOLERANCE:
                 self.calls[name].append(site)
                 self.parts[name] = weight, bias
         return weight, bias
@@ -113,6 +113,8 @@ class Simulation(_Interceptor):
         self.model, self.scheme, layout = fold_batch_norm(model).cpu(), scheme, scheme.layout
         self.model.autocast_dtype = None
         net = self.model.net
+        for module in net.modules():  # Folding packs weights for the CPU, as if they would never change.
+            vars(module).pop("_conv_forward", None)
         # Dropout and batch statistics stay off: the file has neither.
         net.train = lambda mode=True: net  # type: ignore[method-assign]
 

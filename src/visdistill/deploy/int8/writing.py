@@ -56,7 +56,7 @@ def _add_weights(
 ) -> dict[str, list[str]]:
     """Returns the weight and bias that each of the layer's nodes is to read, by the node's output."""
     layout = scheme.layout
-    weight = layout.constants[layer.weight].movedim(layer.axis, 0)
+    weight = layout.weight(layer.weight)
     rounded = scheme.weight(layer, weight, layout.bias(layer, layer.nodes[0]))
     stored = Rounded(*(part.movedim(0, layer.axis) for part in rounded))
     name = f"{layer.nodes[0].output[0]}.w"

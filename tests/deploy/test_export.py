@@ -1,0 +1,113 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import visdistill
+from tests.deploy.conftest import TASKS
+from tests.models.cards import draft, pixels
+from visdistill import UserError
+from visdistill.deploy.export import Form, to_onnx
+from visdistill.deploy.onnx_model import OnnxModel
+from visdistill.models.model import Model
+from visdistill.tasks import TASKS as BY_NAME
+
+
+def operators(file):
+    return [node.op_type for node in onnx.load(file).graph.node]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_non_square_image_of_a_second_size_gives_pytorchs_answer(trained, task):
+    case, images = trained(task), pixels(3, size=(101, 37)).float()
+    with torch.no_grad():
+        expected = case.model(images)
+    expected = [expected] if isinstance(expected, torch.Tensor) else expected
+    assert BY_NAME[task].difference(expected, OnnxModel(case.fp32).run(images)) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.int8.onnx"])
+def test_the_manuals_lines_run_the_file(trained, tmp_path, monkeypatch, capsys, name):
+    case = trained("segmentation")
+    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
+    code = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    assert len([line for line in code.splitlines() if line]) <= 10
+    image = case.catalog.splits["val"][0].read().image
+    shutil.copy(case.out / name, tmp_path / "model.onnx")
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / "photo.png")
+    monkeypatch.chdir(tmp_path)
+    exec(code, names := {})
+    assert (torch.from_numpy(names["best"]) == case.model(image)[0].argmax(0)).float().mean() > 0.9
+    assert case.model.card.classes[names["best"][0, 0]] in capsys.readouterr().out
+
+
+def test_the_metadata_is_plain_json(trained):
+    stored = {
+        entry.key: json.loads(entry.value) for entry in onnx.load(trained("detection").fp32).metadata_props
+    }
+    assert stored["classes"] == ["car", "pedestrian", "sign"]
+    assert (stored["bands"], stored["input_size"]) == (["red", "green", "blue"], [64, 64])
+
+
+def test_pooling_and_enlarging_take_their_fast_forms(trained):
+    graph = onnx.load(trained("segmentation").fp32).graph
+    assert "ReduceMean" not in {node.op_type for node in graph.node}
+    # The decoder's are by 2. The first and the last follow the image's size.
+    assert [len(node.input) for node in graph.node if node.op_type == "Resize"] == [4, 3, 3, 3, 4]
+
+
+def test_a_raw_fixed_old_detector_can_be_quantised_and_scored(trained, tmp_path):
+    case = trained("detection")
+    options = {"raw": True, "shape": "96x128", "opset": 13, "int8": True}
+    file = visdistill.export(case.folder, case.data, tmp_path, **options)
+    for path in (file, tmp_path / "model.int8.onnx"):
+        graph = onnx.load(path)
+        onnx.checker.check_model(graph, full_check=True)
+        assert [(entry.domain, entry.version) for entry in graph.opset_import] == [("", 13)]
+        assert [side.dim_value for side in graph.graph.input[0].type.tensor_type.shape.dim] == [1, 3, 96, 128]
+        assert "NonMaxSuppression" not in operators(path)
+    images = torch.stack([item.read().image for item in case.catalog.splits["val"][:2]]).float()
+    large = torch.nn.functional.interpolate(images, (96, 128), mode="bilinear")
+    with torch.no_grad():
+        expected, found = case.model(large), OnnxModel(file)(images)
+    stretch = torch.tensor([80 / 128, 64 / 96] * 2)
+    torch.testing.assert_close(found.boxes[:, 0], expected.boxes[:, 0] * stretch, atol=0.1, rtol=0)
+
+
+def test_an_old_opset_spells_out_hard_swish_and_keeps_the_batch_free():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Hardswish(), nn.Conv2d(4, 3, 1))
+    graph = to_onnx(Model(net, draft()), [pixels(1).float()], Form(opset=13))
+    assert "HardSwish" not in {node.op_type for node in graph.graph.node}
+    assert graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param
+
+
+def test_a_graph_that_answers_otherwise_is_refused():
+    class Fickle(nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images) + torch.compiler.is_exporting()
+
+    with pytest.raises(UserError, match="differs from PyTorch's"):
+        to_onnx(Model(Fickle(3, 3, 1), draft()), [pixels(1).float()], Form(shape=(32, 32)))
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"int8": True, "data": None}, "--data"),
+        ({"qat": True}, "--teacher"),
+        ({"max_drop": 1}, "--int8"),
+        ({"max_params": "3M", "data": None}, "--data"),
+        ({"opset": 9}, "opset"),
+    ],
+)
+def test_a_flag_without_what_it_needs_is_refused(trained, tmp_path, options, remedy):
+    case = trained("classification")
+    with pytest.raises(UserError, match=remedy):
+        visdistill.export(case.folder, **{"data": case.data, "out": tmp_path / "out"} | options)
+    assert not (tmp_path / "out").exists()
