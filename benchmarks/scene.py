@@ -56,7 +56,7 @@ def main(scratch: Path) -> bool:
         create_model("mobile/mobilenetv3_large_100", card, weights="none", eight_bit=False), scratch / "model"
     )
     print(
-        f"{hardware()}\n\n| side | seconds | seconds a 100 megapixels | peak GiB |\n| ---: | ---: | "
+        f"{hardware()}\n\n| side | seconds | seconds for 100 megapixels | peak GiB |\n| ---: | ---: | "
         f"---: | ---: |"
     )
     peaks = []

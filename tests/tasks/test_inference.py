@@ -10,8 +10,9 @@ from PIL import Image
 
 import visdistill
 from tests.models.cards import draft
+from visdistill.commands.steps.loading import inference_settings, open_without_data
 from visdistill.models.factory import create_model
-from visdistill.models.folder import save_model
+from visdistill.models.folder import load_model, save_model
 from visdistill.tasks.reading import in_batches, in_threads
 
 
@@ -93,3 +94,14 @@ def test_a_failure_in_a_thread_is_raised_and_leaves_no_thread():
 def test_a_batch_holds_neighbours_of_one_size():
     sizes = [(512, 512)] * 3 + [(8, 8)] * 33 + [(4000, 4000)] * 2
     assert [len(batch) for batch in in_batches(sizes, lambda size: size)] == [2, 1, 32, 1, 1, 1]
+
+
+@torch.no_grad()
+def test_a_loaded_model_that_is_passed_on_leaves_resizing_to_the_command(tmp_path):
+    loaded = visdistill.load(saved("segmentation", tmp_path))
+    images = torch.rand(1, 3, 128, 128) * 255
+    plain = load_model(tmp_path)(images)
+    assert not torch.allclose(loaded(images), plain, atol=1e-3)
+    opened = open_without_data(loaded, inference_settings({"device": "cpu"}), ())
+    for model in (opened, create_model(loaded, loaded.card, keep_head=True).eval()):
+        torch.testing.assert_close(model(images), plain)

@@ -35,6 +35,7 @@ def create_model(
     chosen = Weights(weights)
     if isinstance(spec, Model):
         model = _reuse(copy.deepcopy(spec).cpu(), card, chosen, keep_head)
+        vars(model).pop("forward", None)  # The resizing that `load` adds must not reach an export.
     elif not isinstance(spec, nn.Module) and _is_folder(spec):
         model = _reuse(load_model(spec, trust), card, chosen, keep_head)
     else:
