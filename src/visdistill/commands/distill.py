@@ -54,7 +54,7 @@ def _distill(job: Job[DistillSettings]) -> Results:
     seconds = fit(job, lesson, job.out, "Student")
     evidence.score("student", lesson.model, job.out / WEIGHTS_FILE, seconds)
     findings += diagnosis.of_student(job, job.out, evidence.predictors, evidence.scores)
-    story = {
+    story: dict[str, Any] = {
         "recipe": job.settings.recipe.name,
         "distillation": lesson.describe(),
         "student_only": lesson.student_only,

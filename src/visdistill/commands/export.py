@@ -95,7 +95,7 @@ def tutor_for(
 ) -> Tutor:
     """The teacher, with the job that `distill` would plan for a model of this size."""
     card = model.card
-    options = {"task": card.task, "size": card.input_size, "max_side": card.max_side}
+    options: dict[str, Any] = {"task": card.task, "size": card.input_size, "max_side": card.max_side}
     options |= {"teacher": teacher, "device": settings.device}
     job = plan(DistillSettings, data, out / WORKSHOP, None, trust, options)
     job.settings = job.settings.model_copy(

@@ -51,7 +51,7 @@ class _Graph(nn.Module):
         super().__init__()
         self.card, self.form = model.card, form
         # ONNX has one memory layout. Another would be exported as index arithmetic after each pooling.
-        self.model = copy.deepcopy(model).to("cpu", memory_format=torch.contiguous_format)
+        self.model = copy.deepcopy(model).cpu().to(memory_format=torch.contiguous_format)
         options = self.card.options | {"channels_last": False}
         self.model.card = self.card.model_copy(update={"options": options})
         self.model.autocast_dtype = None

@@ -58,7 +58,7 @@ class _Convolution(torch.autograd.Function):
         return F.conv2d(maps, weight, bias, *geometry)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (maps, weight), geometry = ctx.saved_tensors, ctx.geometry
         stride, padding, dilation, groups = geometry
         of_maps = of_weight = None

@@ -17,6 +17,8 @@ from visdistill.models.layers import conv_norm_relu
 from visdistill.models.resizing import nearest_multiple, resize
 from visdistill.structures import Size
 
+DECODER_WIDTH = 128
+
 _BLOCKS = (5, 8, 11)
 _WIDTH = 192
 _LEAST_SIDE = 16 * PATCH

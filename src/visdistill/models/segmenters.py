@@ -23,11 +23,13 @@ def _create_mobile(head: str, name: str, request: Request) -> Model:
 
 def _create_guided(head: str, name: str, request: Request) -> Model:
     card = request.card
-    options = {"width": 128, "magnification": guided.default_magnification(card.input_size)} | card.options
+    width = card.options.get("width", guided.DECODER_WIDTH)
+    magnification = card.options.get("magnification", guided.default_magnification(card.input_size))
     own = create_encoder(name, card.bands, request.pretrained, options=card.options)
-    encoder = guided.GuidedEncoder(own, card.bands, request.pretrained, options["magnification"])
-    net = mobile.MobileSegmenter(encoder, len(card.classes), options["width"])
-    card = request.describe(f"{head}/{name}", options | {"size_multiple": 32, **own.options})
+    encoder = guided.GuidedEncoder(own, card.bands, request.pretrained, magnification)
+    net = mobile.MobileSegmenter(encoder, len(card.classes), width)
+    options = {"width": width, "magnification": magnification, "size_multiple": 32, **own.options}
+    card = request.describe(f"{head}/{name}", options)
     # The guide's statistics, as it cannot adapt to others.
     return Model(net, with_normalisation(card, IMAGENET_MEAN, IMAGENET_STD))
 

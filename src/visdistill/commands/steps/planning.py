@@ -64,7 +64,7 @@ def plan(
     task = TASKS[data.task]
     labelled, unlabelled = _training_items(data, task, settings)
     if not frozen:
-        defaults = task.defaults(data, hardware_of(device)) | {"task": task.name}
+        defaults: dict[str, Any] = task.defaults(data, hardware_of(device)) | {"task": task.name}
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
     _require_suitable(settings, task)

@@ -34,7 +34,7 @@ class View(NamedTuple):
         """B×C×h×w to B×C×n, without the cells of nodata."""
         if self.valid is None:
             return maps.flatten(2)
-        share = F.adaptive_avg_pool2d(self.valid[None].float(), maps.shape[2:])[0]
+        share = F.adaptive_avg_pool2d(self.valid[None].float(), (maps.shape[2], maps.shape[3]))[0]
         return maps[:, :, share >= share.max() / 2]
 
 
