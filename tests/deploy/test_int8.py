@@ -13,7 +13,6 @@ from tests.models.cards import draft, pixels
 from visdistill.commands.steps.trial_images import TrialImages
 from visdistill.deploy.export import Form, to_onnx
 from visdistill.deploy.int8.calibration import View, calibrate
-from visdistill.deploy.int8.drift import GAUGES
 from visdistill.deploy.int8.rounding import round_weight, through
 from visdistill.deploy.int8.scheme import Scheme
 from visdistill.deploy.int8.search import Search
@@ -22,6 +21,7 @@ from visdistill.deploy.int8.writing import write
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.deploy.runtime import onnxruntime
 from visdistill.models.model import Model
+from visdistill.tasks.drift import margin_drift
 
 
 @pytest.fixture(scope="module")
@@ -145,10 +145,9 @@ def test_linear_layers_on_tokens_and_pixels_that_need_no_normalising(tmp_path):
 def test_drift_does_not_fade_as_a_model_grows_sure():
     torch.manual_seed(0)
     logits, noise = torch.randn(50, 5), 0.1 * torch.randn(50, 5)
-    drift = GAUGES["classification"].drift
-    assert drift([logits], [logits]) == 0
-    assert drift([logits * 100], [(logits + noise) * 100]) == pytest.approx(
-        drift([logits], [logits + noise]), rel=1e-3
+    assert margin_drift([logits], [logits]) == 0
+    assert margin_drift([logits * 100], [(logits + noise) * 100]) == pytest.approx(
+        margin_drift([logits], [logits + noise]), rel=1e-3
     )
 
 

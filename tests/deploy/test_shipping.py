@@ -114,7 +114,7 @@ def test_the_fine_tuned_graph_answers_as_its_simulation(trained, tmp_path, task)
     )
     with torch.no_grad():
         simulated, exported = (
-            [search.gauge.keep(model(view.pixels), view) for view in search.views]
+            [search.gauge.keep(model(view.pixels), view.real) for view in search.views]
             for model in (simulation.model, search.opened(write(scheme)))
         )
     assert search.gauge.drift(simulated, exported) < search.gauge.drift(search.expected, exported) / 2

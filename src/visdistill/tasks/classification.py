@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from visdistill.losses.supervised import soft_ce
 from visdistill.metrics.classification import ClassificationScorer
 from visdistill.models.model import Model
 from visdistill.structures import Signals, Size
+from visdistill.tasks.drift import Gauge, logit_rows, margin_drift
 from visdistill.tasks.logits import probabilities, regroup_logits
 from visdistill.tasks.sizes import typical_size, with_area
 from visdistill.tasks.task import ENCODERS_BEST_FIRST, Hardware, Piece, Predictor
@@ -32,6 +34,8 @@ class Classification(WholeImageTask):
     file_name = "predictions.csv"
     ready_score = 90
     ready_size = (224, 224)
+    gauge = Gauge(logit_rows, margin_drift, budget=0.5, drift_a_point=7)
+    output_term = MappingProxyType({"loss": "kd", "temperature": 2})
     blends = True
     averages = ("flip",)
 

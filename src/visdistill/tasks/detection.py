@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from visdistill.data.views.mixing import Mix
 from visdistill.files import write_json
 from visdistill.metrics.detection import DetectionScorer
 from visdistill.structures import Boxes, Detections, Signals, Size
+from visdistill.tasks.drift import Gauge, box_drift, box_rows
 from visdistill.tasks.sizes import typical_size, with_area
 from visdistill.tasks.task import ENCODERS_BEST_FIRST, Hardware, Piece, Predictor
 from visdistill.tasks.whole_image import WholeImageTask
@@ -31,6 +33,8 @@ class Detection(WholeImageTask):
     file_name = "detections.json"
     ready_score = 50
     ready_size = (384, 384)
+    gauge = Gauge(box_rows, box_drift, budget=1.0, drift_a_point=4)
+    output_term = MappingProxyType({"loss": "box_kd", "confidence": 0.5})
     outputs = Detections._fields
     raw_outputs = ("boxes", "class_scores")
 

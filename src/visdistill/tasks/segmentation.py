@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from visdistill.metrics.segmentation import SegmentationScorer
 from visdistill.models.model import Model
 from visdistill.models.resizing import resize
 from visdistill.structures import IGNORE, Signals, Size
+from visdistill.tasks.drift import Gauge, logit_rows, margin_drift
 from visdistill.tasks.logits import regroup_logits
 from visdistill.tasks.per_pixel import PerPixelTask
 from visdistill.tasks.sizes import scaled, typical_size, with_area, within
@@ -30,6 +32,8 @@ class Segmentation(PerPixelTask):
     scorer = SegmentationScorer
     ready_score = 65
     ready_size = (512, 512)
+    gauge = Gauge(logit_rows, margin_drift, budget=0.5, drift_a_point=10)
+    output_term = MappingProxyType({"loss": "pixel_kd", "temperature": 2})
     dense = True
     averages = ("flip", "scales", "window")
 

@@ -1,7 +1,7 @@
 """All that differs between classification, segmentation and detection."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
@@ -15,6 +15,7 @@ from visdistill.data.views.mixing import Mix
 from visdistill.models.card import ModelCard
 from visdistill.models.model import Model
 from visdistill.structures import Scores, Signals, Size, Targets, TaskName, Window
+from visdistill.tasks.drift import Gauge
 
 Hardware: TypeAlias = Literal["gpu", "cpu", "slow_cpu"]
 """`slow_cpu` is a processor without bf16 instructions."""
@@ -62,6 +63,9 @@ class Task(ABC):
     """A ready-made teacher that scores this on the training images needs no fine-tuning."""
     ready_size: Size
     """The input size for a ready-made model."""
+    gauge: Gauge
+    output_term: Mapping[str, Any]
+    """A recipe's term on the outputs alone. It suits any pair of models, and has no adapter to learn."""
     outputs: tuple[str, ...] = ("logits",)
     """The names of an exported file's outputs."""
     raw_outputs: tuple[str, ...] = ()

@@ -14,13 +14,11 @@ from visdistill.config.exporting import Exporting
 from visdistill.config.recipe import Recipe
 from visdistill.console import say, warn
 from visdistill.data.catalog import Catalog, Item
-from visdistill.deploy.int8.drift import GAUGES
 from visdistill.deploy.int8.search import Candidate, Search
 from visdistill.deploy.int8.simulation import Simulation
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.models.model import Model
 from visdistill.reporting.records import QuantisationRecord
-from visdistill.structures import TaskName
 from visdistill.tasks import TASKS
 from visdistill.training.evaluation import evaluate, scored_split
 
@@ -32,12 +30,6 @@ _AMBITION = 2
 """Fine-tuning starts with the layers that would suit a budget so many times as large."""
 _SHARE_OF_EPOCHS = 1 / 8
 _LEARNING_RATE = 1e-5
-# Terms on the outputs suit any pair of models, and have no adapters that would first have to learn.
-_TERMS: dict[TaskName, dict[str, Any]] = {
-    "classification": {"loss": "kd", "temperature": 2},
-    "segmentation": {"loss": "pixel_kd", "temperature": 2},
-    "detection": {"loss": "box_kd", "confidence": 0.5},
-}
 
 
 class Quantising:
@@ -55,7 +47,7 @@ class Quantising:
         self, settings: Exporting, tutor: Tutor | None, folder: Path
     ) -> tuple[bytes, QuantisationRecord]:
         """The int8 file's content. Fine-tuning keeps its checkpoints in `folder`, and continues from them."""
-        budget = GAUGES[self.data.task].budget if settings.max_drop is None else settings.max_drop
+        budget = self.search.gauge.budget if settings.max_drop is None else settings.max_drop
         chosen, simulated = self.search.within(budget), None
         self._tell("Calibration", chosen)
         if tutor and (settings.qat or (settings.qat is None and chosen.drop > budget)):
@@ -89,7 +81,7 @@ class Quantising:
             self.model, self.search.steady(_AMBITION * budget), self.search.views[0].pixels
         )
         changes = {
-            "recipe": Recipe(name="qat", terms=[_TERMS[self.data.task] | {"weight": 1}]),
+            "recipe": Recipe(name="qat", terms=[{**job.task.output_term, "weight": 1}]),
             "epochs": epochs or _SHARE_OF_EPOCHS * job.settings.epochs,
             "optimizer": "adamw",
             **dict.fromkeys(

@@ -10,11 +10,11 @@ import onnx
 
 from visdistill.console import track
 from visdistill.deploy.int8.calibration import View, calibrate
-from visdistill.deploy.int8.drift import GAUGES
 from visdistill.deploy.int8.layout import Layout
 from visdistill.deploy.int8.scheme import Scheme
 from visdistill.deploy.int8.writing import write
 from visdistill.deploy.onnx_model import OnnxModel
+from visdistill.tasks import TASKS
 
 _MOST_GROUPS = 24
 _RANKING_SHARE = 1 / 3
@@ -44,7 +44,7 @@ class Search:
         views: Sequence[View],
         score: Callable[[OnnxModel], float],
     ) -> None:
-        self.fp32, self.views, self.score, self.gauge = fp32, views, score, GAUGES[fp32.card.task]
+        self.fp32, self.views, self.score, self.gauge = fp32, views, score, TASKS[fp32.card.task].gauge
         self.layout = Layout(onnx.load(fp32.path))
         self.calibration = calibrate(self.layout, calibration_views)
         self.bands = fp32.incoming_bands
@@ -132,4 +132,4 @@ class Search:
 
     def _answers(self, content: bytes, views: Sequence[View]) -> list[Any]:
         model = OnnxModel(self.fp32.path, draft=content)
-        return [self.gauge.keep(model(view.pixels), view) for view in views]
+        return [self.gauge.keep(model(view.pixels), view.real) for view in views]

@@ -5,25 +5,27 @@ learned it hardly moves at all. These measures are smooth, and do not shrink as 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from visdistill.deploy.int8.calibration import View
-from visdistill.structures import Detections, TaskName
+from visdistill.structures import Detections
+
+RealCells: TypeAlias = Callable[[Tensor], Tensor]
+"""B×C×h×w maps of an image to B×C×n, without the cells of nodata."""
 
 _CELL = 4
 """Neighbouring pixels say the same, so one in each square of this side is compared."""
 
 
-def _logit_rows(logits: Tensor, view: View) -> Tensor:
+def logit_rows(logits: Tensor, real: RealCells) -> Tensor:
     """One image's logits as n×K."""
-    return view.real(logits[..., ::_CELL, ::_CELL])[0].T.clone() if logits.ndim == 4 else logits
+    return real(logits[..., ::_CELL, ::_CELL])[0].T.clone() if logits.ndim == 4 else logits
 
 
-def _margin_drift(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
+def margin_drift(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
     """The change in the lead of the best class over the second, as a share of the usual lead.
 
     An answer changes when its lead is less than that change. Each class counts alike, as in mIoU.
@@ -37,11 +39,11 @@ def _margin_drift(expected: Sequence[Tensor], found: Sequence[Tensor]) -> float:
     return 100 * float(((moved - leads).abs() @ weights) / (leads @ weights).clamp(min=1e-9))
 
 
-def _boxes(found: Detections, view: View) -> Detections:
+def box_rows(found: Detections, real: RealCells) -> Detections:
     return Detections(*(part[0] for part in found))
 
 
-def _box_drift(expected: Sequence[Detections], found: Sequence[Detections]) -> float:
+def box_drift(expected: Sequence[Detections], found: Sequence[Detections]) -> float:
     """How far each box is from its twin, in IoU and score. The surer boxes count for more."""
     gaps, weights = [], []
     for ours, theirs in zip(expected, found, strict=True):
@@ -54,7 +56,9 @@ def _box_drift(expected: Sequence[Detections], found: Sequence[Detections]) -> f
 
 
 class Gauge(NamedTuple):
-    keep: Callable[[Any, View], Any]
+    """How a task's int8 file is compared with its fp32 one."""
+
+    keep: Callable[[Any, RealCells], Any]
     """What is compared of one image's answer."""
     drift: Callable[[Sequence[Any], Sequence[Any]], float]
     budget: float
@@ -65,10 +69,3 @@ class Gauge(NamedTuple):
     The mean loss is far less than this implies. The margin is for the luck of a small scored split, where a
     classifier's every changed answer counts, and a segmenter's millions of pixels average out.
     """
-
-
-GAUGES: dict[TaskName, Gauge] = {
-    "classification": Gauge(_logit_rows, _margin_drift, 0.5, 7),
-    "segmentation": Gauge(_logit_rows, _margin_drift, 0.5, 10),
-    "detection": Gauge(_boxes, _box_drift, 1.0, 4),
-}
