@@ -48,13 +48,12 @@ def main(scratch: Path) -> bool:
         classes=list("abcdef"),
         class_ids=list(range(6)),
         bands=BANDS,
+        eight_bit=False,
         mean=[5000] * 4,
         std=[3000] * 4,
         input_size=(256, 256),
     )
-    save_model(
-        create_model("mobile/mobilenetv3_large_100", card, weights="none", eight_bit=False), scratch / "model"
-    )
+    save_model(create_model("mobile/mobilenetv3_large_100", card, weights="none"), scratch / "model")
     print(
         f"{hardware()}\n\n| side | seconds | seconds for 100 megapixels | peak GiB |\n| ---: | ---: | "
         f"---: | ---: |"

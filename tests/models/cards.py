@@ -8,13 +8,14 @@ from visdistill.models.card import ModelCard
 RGB = ["red", "green", "blue"]
 
 
-def draft(task="segmentation", classes=("road", "car", "sky"), bands=RGB, size=(64, 96)):
+def draft(task="segmentation", classes=("road", "car", "sky"), bands=RGB, size=(64, 96), eight_bit=True):
     return ModelCard(
         architecture="",
         task=task,
         classes=list(classes),
         class_ids=list(range(len(classes))),
         bands=list(bands),
+        eight_bit=eight_bit,
         mean=[100.0 + index for index in range(len(bands))],
         std=[50.0 + index for index in range(len(bands))],
         input_size=size,

@@ -49,7 +49,7 @@ def test_spread_filters_start_as_the_pretrained_function():
 def test_only_eight_bit_colours_take_the_pretrained_statistics():
     card = draft(bands=["nir", "blue", "green", "red"])
     assert create_model("tiny", card).card.mean == pytest.approx([100, 103.53, 116.28, 123.675])
-    deep = create_model("tiny", card, eight_bit=False)
+    deep = create_model("tiny", card.model_copy(update={"eight_bit": False}))
     assert (deep.card.mean, deep.card.std) == (card.mean, card.std)
     assert deep.prepare(torch.tensor(card.mean).view(1, 4, 1, 1)).abs().max() < 1e-5
 

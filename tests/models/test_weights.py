@@ -94,7 +94,7 @@ def test_another_class_count_gets_a_new_last_layer(source, tmp_path, capsys):
 
 
 def test_the_weights_of_a_folder_bring_its_statistics_and_class_order(tmp_path):
-    source = create_model("tiny", draft(), eight_bit=False)
+    source = create_model("tiny", draft(eight_bit=False))
     save_model(source, tmp_path)
     reordered, file = draft(classes=["sky", "car", "road"]), tmp_path / "model.safetensors"
     kept = create_model("tiny", reordered, weights=file, keep_head=True)

@@ -23,7 +23,6 @@ def create_model(
     card: ModelCard,
     *,
     weights: str | Path | None = None,
-    eight_bit: bool = True,
     keep_head: bool = False,
     trust: Sequence[str] = (),
 ) -> Model:
@@ -39,8 +38,7 @@ def create_model(
     elif not isinstance(spec, nn.Module) and _is_folder(spec):
         model = _reuse(load_model(spec, trust), card, chosen, keep_head)
     else:
-        draft = card.model_copy(update={"eight_bit": eight_bit})
-        model = _create(str(spec) if isinstance(spec, Path) else spec, draft, chosen, keep_head)
+        model = _create(str(spec) if isinstance(spec, Path) else spec, card, chosen, keep_head)
     return chosen.load_into(model, keep_head).train()
 
 

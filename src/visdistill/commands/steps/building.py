@@ -73,14 +73,7 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
     )
     card = draft_card(job.data, job.spec(key), size, bands, settings.max_side)
     torch.manual_seed(settings.seed)
-    model = create_model(
-        job.spec(key),
-        card,
-        weights=weights,
-        eight_bit=job.data.eight_bit,
-        keep_head=keep_head,
-        trust=job.trust,
-    )
+    model = create_model(job.spec(key), card, weights=weights, keep_head=keep_head, trust=job.trust)
     if not keep_head:
         seen = [
             *model.card.seen,

@@ -44,9 +44,7 @@ def open_with_data(
         task = TASKS[catalog.task]
         usual = task.defaults(catalog, hardware_of(choose_device(settings.device)))["size"]
         size = settings.size or (task.ready_size if is_ready_made(spec, settings.weights) else usual)
-        model = _trained(
-            create_named(spec, draft_card(catalog, spec, size), settings, trust, catalog.eight_bit), spec
-        )
+        model = _trained(create_named(spec, draft_card(catalog, spec, size), settings, trust), spec)
         answer_for(model, catalog.classes, settings.class_map)
     elif settings.class_map:
         answer_for(model, catalog.classes, settings.class_map)
@@ -72,12 +70,8 @@ def open_without_data(
     return _trained(model, spec) if trained and isinstance(model, Model) else model
 
 
-def create_named(
-    spec: ModelSpec, card: ModelCard, settings: Opening, trust: Sequence[str], eight_bit: bool = True
-) -> Model:
-    model = create_model(
-        spec, card, weights=settings.weights, eight_bit=eight_bit, keep_head=True, trust=trust
-    )
+def create_named(spec: ModelSpec, card: ModelCard, settings: Opening, trust: Sequence[str]) -> Model:
+    model = create_model(spec, card, weights=settings.weights, keep_head=True, trust=trust)
     return place(model, choose_device(settings.device)).eval()
 
 
