@@ -12,9 +12,9 @@ from visdistill.commands.steps.choosing import choose_student
 from visdistill.commands.steps.evidence import Evidence
 from visdistill.commands.steps.regions import RegionScorer, small_regions
 from visdistill.config.budgets import Budgets
+from visdistill.config.settings import RunSettings
 from visdistill.data.catalog import Catalog, Item, Sample
 from visdistill.deploy.export import Form, to_onnx
-from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
 from visdistill.metrics.intervals import whole_score
 from visdistill.models.card import ModelCard
@@ -71,11 +71,10 @@ def test_the_record_holds_the_gains_the_bill_and_the_failed_budget(tmp_path, cap
     evidence = scored(catalog(train=[4] * 10, val=[10, 20, 40, 44]))
     file = tmp_path / "model.onnx"
     file.write_bytes(to_onnx(evidence.models["student"], [EXAMPLE], Form(shape=(24, 32))).SerializeToString())
-    evidence.score("onnx", OnnxModel(file), file)
+    evidence.score_files(file, None)
     budgets = Budgets(max_params=5, max_latency_ms=1e4, max_memory_mb=1e4)
-    results = evidence.record(
-        tmp_path / "results.json", budgets, exported=evidence.better("baseline", "student")
-    )
+    better = max(("baseline", "student"), key=evidence.on_val)
+    results = evidence.record(tmp_path / "results.json", budgets, exported=better)
 
     assert Results.read(tmp_path) == results and (results.exported, results.chosen_on) == ("student", "val")
     assert 0 < results.gain.low < results.gain.points < results.gain.high and results.gap_closed == 1
@@ -111,7 +110,7 @@ def test_a_run_over_budget_writes_everything_and_then_fails(prepared, tmp_path, 
 def test_a_test_split_is_scored_and_chooses_nothing(tmp_path):
     evidence = scored(catalog(train=[44], val=[0], test=[4, 6]))
     assert evidence.scores["student"].score > evidence.scores["baseline"].score
-    assert evidence.better("baseline", "student") == "baseline"
+    assert evidence.on_val("student") == evidence.on_val("baseline")
     results = evidence.record(tmp_path / "results.json")
     assert (results.split, results.chosen_on, results.ship) == ("test", "val", None)
     assert "rare_classes" not in results.parts
@@ -151,13 +150,13 @@ class Market:
             choosing, "_pytorch_ms", lambda models, _: {name: 3 * int(name) for name in models}
         )
 
-    def as_file(self, model, example):
+    def as_file(self, model, example, form):
         self.exported.append(width := model.net[0].out_channels)
         return {"params": 4 * width, "latency_ms": width, "memory_bytes": width * 10**6}
 
     def choose(self, **budgets):
         names = ["80", "40", "20", "12", "10", "5"]
-        return choose_student(names, lambda name: threshold(1, int(name)), EXAMPLE, Budgets(**budgets))
+        return choose_student(names, lambda name: threshold(1, int(name)), EXAMPLE, RunSettings(**budgets))
 
 
 @pytest.mark.parametrize(
@@ -190,4 +189,11 @@ def test_impossible_budgets_are_refused_with_the_nearest_figures(monkeypatch, bu
 
 def test_a_candidate_is_measured_as_a_file():
     with pytest.raises(UserError, match=r"nearest is only: --max-memory-mb allows 0.01 MB, measured \d"):
-        choose_student(["only"], lambda _: threshold(1), EXAMPLE, Budgets(max_memory_mb=0.01))
+        choose_student(["only"], lambda _: threshold(1), EXAMPLE, RunSettings(max_memory_mb=0.01))
+
+
+def test_a_candidate_is_timed_at_the_shape_that_will_be_shipped(monkeypatch):
+    monkeypatch.setattr(choosing, "file_costs", lambda _, image: [{"latency_ms": image.numel()}])
+    settings = RunSettings(max_latency_ms=1000, shape="96x128")
+    with pytest.raises(UserError, match="measured 12,288"):
+        choose_student(["only"], lambda _: threshold(1), EXAMPLE, settings)

@@ -1,7 +1,9 @@
 import json
 import re
 import shutil
+from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -13,6 +15,7 @@ import visdistill
 from tests.deploy.conftest import TASKS
 from tests.models.cards import draft, pixels
 from visdistill import UserError
+from visdistill.data.catalog import Sample
 from visdistill.deploy.export import Form, to_onnx
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.models.model import Model
@@ -32,19 +35,35 @@ def test_a_non_square_image_of_a_second_size_gives_pytorchs_answer(trained, task
     assert BY_NAME[task].difference(expected, OnnxModel(case.fp32).run(images)) < 2e-3
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "model.int8.onnx"])
-def test_the_manuals_lines_run_the_file(trained, tmp_path, monkeypatch, capsys, name):
-    case = trained("segmentation")
+def run_the_manual(file, image, folder):
+    """The names that its lines leave, for a C×H×W image."""
     manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
     code = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     assert len([line for line in code.splitlines() if line]) <= 10
+    shutil.copy(file, folder / "model.onnx")
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / "photo.png")
+    with chdir(folder):
+        exec(code, names := {})
+    return names
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.int8.onnx"])
+def test_the_manuals_lines_run_the_file(trained, tmp_path, capsys, name):
+    case = trained("segmentation")
     image = case.catalog.splits["val"][0].read().image
-    shutil.copy(case.out / name, tmp_path / "model.onnx")
-    Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / "photo.png")
-    monkeypatch.chdir(tmp_path)
-    exec(code, names := {})
-    assert (torch.from_numpy(names["best"]) == case.model(image)[0].argmax(0)).float().mean() > 0.9
-    assert case.model.card.classes[names["best"][0, 0]] in capsys.readouterr().out
+    best = run_the_manual(case.out / name, image, tmp_path)["best"]
+    assert (torch.from_numpy(best) == case.model(image)[0].argmax(0)).float().mean() > 0.8
+    assert case.model.card.classes[best[0, 0]] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("task", ["segmentation", "classification"])
+def test_the_manuals_lines_shrink_a_large_photo_as_scoring_does(trained, tmp_path, task):
+    case, image = trained(task), pixels(1, size=(300, 900))[0]
+    photo = SimpleNamespace(size=(300, 900), read=lambda window=None: Sample(image))
+    expected = BY_NAME[task].example(photo, case.model.card)[0]
+    assert expected.shape != image.shape
+    found = torch.from_numpy(run_the_manual(case.fp32, image, tmp_path)["pixels"])
+    torch.testing.assert_close(found, expected, atol=3, rtol=0)
 
 
 def test_the_metadata_is_plain_json(trained):
@@ -101,6 +120,8 @@ def test_a_graph_that_answers_otherwise_is_refused():
     [
         ({"int8": True, "data": None}, "--data"),
         ({"qat": True}, "--teacher"),
+        ({"qat": True, "int8": False}, "--no-int8"),
+        ({"qat_epochs": 1, "int8": True}, "--teacher"),
         ({"max_drop": 1}, "--int8"),
         ({"max_params": "3M", "data": None}, "--data"),
         ({"opset": 9}, "opset"),

@@ -1,6 +1,7 @@
 """Calibration, the search and the written graph."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -11,6 +12,8 @@ from torch import nn
 from tests.deploy.conftest import TASKS
 from tests.models.cards import draft, pixels
 from visdistill.commands.steps.trial_images import TrialImages
+from visdistill.data.catalog import Item, Sample
+from visdistill.data.windows import WindowItem, tiles
 from visdistill.deploy.export import Form, to_onnx
 from visdistill.deploy.int8.calibration import View, calibrate
 from visdistill.deploy.int8.rounding import round_weight, through
@@ -21,6 +24,7 @@ from visdistill.deploy.int8.writing import write
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.deploy.runtime import onnxruntime
 from visdistill.models.model import Model
+from visdistill.structures import IGNORE, Window
 from visdistill.tasks.drift import margin_drift
 
 
@@ -161,6 +165,32 @@ def test_no_trial_image_gives_the_reported_score(trained, with_test_split):
     assert images.search_split == ("val" if with_test_split else "train")
     assert set(images.search) <= set(data.splits[images.search_split])
     assert set(images.calibration) <= set(data.splits["train"]) - set(images.search)
+
+
+class Scene(Item):
+    """Labelled in one corner only."""
+
+    def __init__(self, name, size):
+        self.name, self.fingerprint, self.size = name, name, size
+
+    def read(self, window=None):
+        mask = torch.full(window[2:] if window else self.size, IGNORE, dtype=torch.int16)
+        mask[0, 0] = IGNORE if window and any(window[:2]) else 0
+        return Sample(torch.zeros(1, *mask.shape, dtype=torch.uint8), mask)
+
+
+@pytest.mark.parametrize("side", [1280, 1920, 2560])
+def test_the_search_finds_the_labels_of_a_sparsely_labelled_scene(side):
+    data = SimpleNamespace(splits={"train": [Scene("scene", (side, side))], "val": []})
+    assert [item.name for item in TrialImages.of(data, draft()).search] == ["scene@0,0"]
+
+
+def test_fine_tuning_is_kept_from_the_searched_pixels_however_they_are_cut():
+    photo, other, scene = Scene("photo", (720, 960)), Scene("other", (720, 960)), Scene("scene", (999, 4000))
+    half = WindowItem(scene, Window(0, 1000, 999, 3000))
+    images = TrialImages([], [tiles(photo, 640)[3], WindowItem(half, Window(0, 1000, 640, 640))], "train")
+    left, middle, right = tiles(half, 1000)
+    assert images.unsearched([photo, other, left, middle, right]) == [other, left, right]
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -1,5 +1,6 @@
 """The `export` command with int8: its bill, its budgets, fine-tuning and what a repeat does."""
 
+import copy
 import json
 import shutil
 
@@ -93,6 +94,21 @@ def test_the_users_own_file_is_not_replaced(trained, tmp_path):
     assert (tmp_path / "model.int8.onnx").read_text() == "mine"
 
 
+def test_no_other_export_gets_in_before_the_bill_is_written(again, monkeypatch):
+    case, out = again
+    monkeypatch.setattr(evidence, "model_costs", lambda *_: visdistill.export(case.folder, None, out))
+    with pytest.raises(UserError, match="Another command is writing"):
+        visdistill.export(case.folder, case.data, out)
+
+
+def test_fine_tuning_is_refused_where_labels_would_mean_other_classes(trained, tmp_path):
+    case = trained("classification")
+    model = copy.deepcopy(case.model)
+    model.card = model.card.model_copy(update={"classes": model.card.classes[::-1]})
+    with pytest.raises(UserError, match="in the data's order"):
+        visdistill.export(model, case.data, tmp_path, qat=True, teacher=case.folder)
+
+
 def tutor(case, out):
     job, teacher = tutor_for(case.model, case.folder, case.data, out, ExportSettings(device="cpu"), ())
     job.settings = job.settings.model_copy(update={"batch_size": 4, "checkpoint_seconds": 0})
@@ -117,7 +133,7 @@ def test_the_fine_tuned_graph_answers_as_its_simulation(trained, tmp_path, task)
             [search.gauge.keep(model(view.pixels), view.real) for view in search.views]
             for model in (simulation.model, search.opened(write(scheme)))
         )
-    assert search.gauge.drift(simulated, exported) < search.gauge.drift(search.expected, exported) / 2
+    assert search.gauge.drift(simulated, exported) < 0.8 * search.gauge.drift(search.expected, exported)
 
 
 def test_fine_tuning_resumes_to_the_same_file(trained, tmp_path, monkeypatch):

@@ -68,8 +68,6 @@ def test_it_says_when_the_scored_split_also_chose():
     assert "The same split chose the student for export, so" in choices(results)
     results.split = "test"
     assert "on the test split" in choices(results) and "same split" not in choices(results)
-    results.quantisation.search_split = "test"
-    assert "The same split guided the int8 search" in choices(results)
 
 
 def test_it_explains_an_export_that_lost_on_the_test_split():

@@ -15,23 +15,21 @@ from visdistill.commands.steps.opening import Data, data_name
 from visdistill.commands.steps.own_outputs import replacing_own
 from visdistill.commands.steps.planning import plan
 from visdistill.commands.steps.quantising import WORKSHOP, Tutor
-from visdistill.commands.steps.shipping import ship
+from visdistill.commands.steps.shipping import FP32_FILE, INT8_FILE, write_files
 from visdistill.config.budgets import Budgets
 from visdistill.config.export_settings import ExportSettings
 from visdistill.config.reading import validate
 from visdistill.config.settings import DistillSettings
 from visdistill.console import say
-from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
-from visdistill.faults import explained
 from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
+from visdistill.reporting import wording
 from visdistill.training.evaluation import scored_split
 
 BILL_FILE = "export.json"
 
 
-@explained()
 def export(
     model: ModelSpec,
     data: Data | None = None,
@@ -64,25 +62,32 @@ def export(
         raise UserError(
             f"{_limits(settings)[0]} is checked on a val or test split. Give --data that has one."
         )
-    tutor = (
-        None if teacher is None or data is None else tutor_for(opened, teacher, data, out, settings, trust)
-    )
+    # Fine-tuning takes a label's index for that of the model's output.
+    tunable = catalog is not None and opened.card.classes == catalog.classes
+    if settings.qat and not tunable:
+        raise UserError(
+            "--qat needs a model with the data's classes, in the data's order. Give the --data that it "
+            "learned, or use --int8."
+        )
 
-    with replacing_own(out, [out / BILL_FILE]):
+    # To the end, so that no other export replaces the files that the bill describes.
+    with replacing_own(out, [out / name for name in (FP32_FILE, INT8_FILE, BILL_FILE)]):
+        tutor = (
+            None
+            if teacher is None or data is None
+            else tutor_for(opened, teacher, data, out, settings, trust)
+        )
         (out / BILL_FILE).unlink(missing_ok=True)  # It would describe other files.
-    shipped = ship(opened, catalog, out, settings, tutor, raw)
-    say(f"{shipped.fp32} ({shipped.fp32.stat().st_size / 2**20:.1f} MiB) gives PyTorch's answers.")
-    if data is None or catalog is None or not scored:
-        return shipped.fp32
+        shipped = write_files(opened, catalog, out, settings, tutor if tunable else None, raw)
+        say(f"{shipped.fp32} ({wording.file_size(shipped.fp32.stat().st_size)}) gives PyTorch's answers.")
+        if data is None or catalog is None or not scored:
+            return shipped.fp32
 
-    evidence = Evidence(catalog, data_name(data), opened.mean.device)
-    if tutor:
-        evidence.score("teacher", tutor[1], _weights_file(teacher))
-    evidence.score("student", opened, _weights_file(model))
-    for role, file in (("onnx", shipped.fp32), ("int8", shipped.int8)):
-        if file:
-            evidence.score(role, OnnxModel(file, catalog.bands), file)
-    with replacing_own(out, [out / BILL_FILE]):
+        evidence = Evidence(catalog, data_name(data), opened.mean.device)
+        if tutor:
+            evidence.score("teacher", tutor[1], _weights_file(teacher))
+        evidence.score("student", opened, _weights_file(model))
+        evidence.score_files(shipped.fp32, shipped.int8)
         results = evidence.record(
             out / BILL_FILE, settings, exported="student", quantisation=shipped.quantisation
         )
@@ -112,18 +117,16 @@ def _require_inputs(settings: ExportSettings, data: Data | None) -> None:
         raise UserError(
             "--int8, --qat and --teacher need the model's training images. Give them with --data."
         )
-    if settings.qat and not settings.teacher:
+    if (settings.qat or settings.qat_epochs) and not settings.teacher:
         raise UserError("--qat fine-tunes under a teacher. Give its model folder with --teacher.")
     if settings.max_gap is not None and not settings.teacher:
         raise UserError("--max-gap compares with a teacher. Give its model folder with --teacher.")
-    if settings.max_drop is not None and not quantised:
-        raise UserError("--max-drop is what int8 may lose. Add --int8.")
+    if (settings.max_drop is not None or settings.qat_epochs) and not quantised:
+        raise UserError("--max-drop and --qat-epochs are for an int8 file. Add --int8.")
 
 
 def _limits(settings: Budgets) -> list[str]:
-    return [
-        f"--{name.replace('_', '-')}" for name in Budgets.model_fields if getattr(settings, name) is not None
-    ]
+    return [wording.flag(name) for name in Budgets.model_fields if getattr(settings, name) is not None]
 
 
 def _weights_file(spec: Any) -> Path | None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator
 
 from visdistill.config.reading import Schema
 from visdistill.config.values import SizeText
@@ -21,3 +21,10 @@ class Exporting(Schema):
     """HxW: the ONNX files take one image of exactly this size. Default: any batch and any size."""
     opset: Annotated[int, Field(ge=13)] = 18
     """The ONNX operator set, from 13. Default: 18."""
+
+    @field_validator("qat")
+    @classmethod
+    def _needs_int8(cls, qat: bool | None, earlier: ValidationInfo) -> bool | None:
+        if qat and earlier.data.get("int8") is False:
+            raise ValueError("--qat makes an int8 file, and --no-int8 asks for none. Leave one out.")
+        return qat

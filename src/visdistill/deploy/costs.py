@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.backends import mha
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,15 +27,11 @@ _FLOPS = flop_registry | {
 }
 
 
-def count_parameters(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
-
-
 def model_costs(models: Sequence[Model], image: Tensor) -> list[dict[str, Any]]:
     """For raw 1×C×H×W pixels, in full precision, each on its own device."""
     timings = time_models(models, image)
     return [
-        {"runtime": f"PyTorch, {model.mean.device}", "params": count_parameters(model)}
+        {"runtime": f"PyTorch, {model.mean.device}", "params": model.parameter_count}
         | _work(model, image)
         | _picked(timing)
         for model, timing in zip(models, timings, strict=True)

@@ -147,9 +147,10 @@ def _refused_as_mismatch() -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter's advice is for those who write models, not for those who export one."""
+    before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

@@ -97,8 +97,7 @@ def _within(value: float | None, limit: float) -> bool:
 
 def _choose(results: Results, limits: Limits) -> tuple[str, str]:
     fp32, int8, teacher = results.models["onnx"], results.models["int8"], results.models.get("teacher")
-    if results.quantisation is None:
-        return "onnx", "Nothing records what the int8 file may lose."
+    assert results.quantisation
     budget = results.quantisation.budget
     for where, drop in drops(results).items():
         if not _within(drop, budget):

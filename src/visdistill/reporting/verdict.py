@@ -77,18 +77,12 @@ def choices(results: Results) -> str:
     opening = (
         f"Scores are on the {results.split} split. No checkpoint is chosen by score: each model is its last."
     )
-    chose = []
-    if results.chosen_on == results.split and results.exported:
-        chose.append(f"chose the {results.exported} for export")
-    if results.quantisation and results.quantisation.search_split == results.split:
-        chose.append("guided the int8 search")
-    if chose:
-        return (
-            f"{opening} The same split {' and '.join(chose)}, so the files' scores are a little optimistic."
-        )
-    if results.chosen_on and results.exported:
-        return f"{opening} The {results.chosen_on} split chose the {results.exported} for export."
-    return opening
+    if not (results.chosen_on and results.exported):
+        return opening
+    chose = f"chose the {results.exported} for export"
+    if results.chosen_on == results.split:
+        return f"{opening} The same split {chose}, so the files' scores are a little optimistic."
+    return f"{opening} The {results.chosen_on} split {chose}."
 
 
 def pair_of(comparison: Comparison, row: RecipeRecord) -> tuple[float, float | None]:

@@ -6,6 +6,7 @@ MISSING = "–"
 
 _METRICS = {"miou": "mIoU", "map": "mAP", "top1": "top-1 accuracy"}
 _CLASS_METRICS = {"miou": "IoU", "map": "AP", "top1": "Accuracy"}
+_SMALL_OBJECTS_METRICS = {"miou": "the recall of their pixels"}
 _ROLES = {
     "teacher": ("Teacher", "#d97706"),
     "baseline": ("Baseline", "#7b8494"),
@@ -21,6 +22,10 @@ def metric_name(metric: str) -> str:
 
 def class_metric_name(metric: str) -> str:
     return _CLASS_METRICS.get(metric, metric)
+
+
+def small_objects_metric_name(metric: str) -> str:
+    return _SMALL_OBJECTS_METRICS.get(metric, metric_name(metric))
 
 
 def role_name(role: str) -> str:

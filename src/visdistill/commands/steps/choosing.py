@@ -8,8 +8,9 @@ from torch import Tensor
 
 from visdistill.commands.steps.budgets import misses
 from visdistill.config.budgets import DeviceBudgets
+from visdistill.config.settings import RunSettings
 from visdistill.console import say
-from visdistill.deploy.costs import count_parameters, file_costs, time_models
+from visdistill.deploy.costs import file_costs, time_models
 from visdistill.deploy.export import Form, to_onnx
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
@@ -22,18 +23,18 @@ _HOPELESS = 2
 
 
 def choose_student(
-    candidates: list[str], make: Callable[[str], Model], example: Tensor, budgets: DeviceBudgets
+    candidates: list[str], make: Callable[[str], Model], example: Tensor, settings: RunSettings
 ) -> str:
     """The first candidate whose fp32 ONNX file fits: int8 may not keep its accuracy, so nothing rests on it.
 
     `example` is a real 1×C×H×W image, as the bill will time it.
     """
-    limits = budgets.model_dump(include=set(DeviceBudgets.model_fields), exclude_none=True)
+    limits = settings.model_dump(include=set(DeviceBudgets.model_fields), exclude_none=True)
     missed: dict[str, list[BudgetRecord]] = {}
     to_time: dict[str, Model] = {}
     for name in candidates:
         model = make(name).cpu().eval()
-        counted = _check({"params": count_parameters(model)}, {"max_params": budgets.max_params})
+        counted = _check({"params": model.parameter_count}, {"max_params": settings.max_params})
         if misses(counted):
             missed[name] = counted
         elif limits.keys() <= {"max_params"}:
@@ -45,15 +46,15 @@ def choose_student(
     while to_time:
         name = next(iter(to_time))
         say(f"Timing {name} against the budgets.")
-        costs = _as_file(to_time[name], example)
+        costs = _as_file(to_time[name], example, Form(settings.shape, settings.opset))
         missed[name] = _check(costs, limits)
         if not misses(missed[name]):
             return _chosen(name)
         say(f"{name} does not fit: {misses(missed[name])}.")
-        if budgets.max_latency_ms and len(to_time) > 2:
+        if settings.max_latency_ms and len(to_time) > 2:
             # An export takes many seconds, and PyTorch's own times tell which are worth one.
             guide = guide or _pytorch_ms(to_time, example)
-            longest = _HOPELESS * budgets.max_latency_ms * guide[name] / costs["latency_ms"]
+            longest = _HOPELESS * settings.max_latency_ms * guide[name] / costs["latency_ms"]
             longest = max(longest, min(guide[other] for other in to_time))
             to_time = {other: model for other, model in to_time.items() if guide[other] <= longest}
         to_time.pop(name, None)
@@ -84,9 +85,9 @@ def _pytorch_ms(models: dict[str, Model], example: Tensor) -> dict[str, float]:
     return {name: timing["latency_ms"] for name, timing in zip(models, timings, strict=True)}
 
 
-def _as_file(model: Model, example: Tensor) -> dict[str, float]:
+def _as_file(model: Model, example: Tensor, form: Form) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "model.onnx")
-        file.write_bytes(to_onnx(model, [example], Form()).SerializeToString())
+        file.write_bytes(to_onnx(model, [example], form).SerializeToString())
         [costs] = file_costs([file], OnnxModel(file, model.incoming_bands).fitted(example))
-    return costs | {"params": count_parameters(model)}
+    return costs | {"params": model.parameter_count}

@@ -58,18 +58,18 @@ class Evidence:
     ) -> Scores:
         self.models[role], self.predictors[role] = model, predictor_for(model, self.data)
         self.scores[role] = self._evaluate(role, self.split, by_region=role in ("baseline", "student"))
-        file = model.path if isinstance(model, OnnxModel) else file
         self._facts[role] = {"bytes": file and file.stat().st_size, "train_seconds": seconds}
         return self.scores[role]
+
+    def score_files(self, fp32: Path, int8: Path | None) -> None:
+        for role, file in (("onnx", fp32), ("int8", int8)):
+            if file:
+                self.score(role, OnnxModel(file, self.data.bands), file)
 
     def on_val(self, role: str) -> float:
         """The score to choose a model by, so that a test split chooses nothing."""
         self._chosen_on = "val"
         return (self.scores[role] if self.split == "val" else self._evaluate(role, "val")).score
-
-    def better(self, *roles: str) -> str:
-        """The first of the best on `val`."""
-        return max(roles, key=self.on_val)
 
     def record(self, path: Path, budgets: DeviceBudgets | None = None, **story: Any) -> Results:
         """Measures the bill, decides the file to ship, writes the results and shows their tables.

@@ -92,16 +92,11 @@ class Quantising:
             "activation_checkpointing": False,
         }
         # It must not learn the images on which it is then compared with calibration.
-        searched = {item.fingerprint for item in self.images.search}
-        labelled, unlabelled = (
-            [item for item in items if item.fingerprint not in searched]
-            for items in (job.labelled, job.unlabelled)
-        )
         job = replace(
             job,
             settings=job.settings.model_copy(update=changes),
-            labelled=labelled or job.labelled,
-            unlabelled=unlabelled,
+            labelled=self.images.unsearched(job.labelled) or job.labelled,
+            unlabelled=self.images.unsearched(job.unlabelled),
         )
         fit(job, distillation(job, simulation.model, teacher), folder, "Fine-tuning for int8")
         return simulation

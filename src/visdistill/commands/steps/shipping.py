@@ -57,38 +57,43 @@ class _Origins(BaseModel):
         write_json(out / _ORIGINS, self.model_dump(mode="json"))
 
 
-def ship(
+def ship(model: Model, data: Catalog, out: Path, settings: Exporting, tutor: Tutor | None = None) -> Shipped:
+    with replacing_own(out, [out / FP32_FILE, out / INT8_FILE]):
+        return write_files(model, data, out, settings, tutor)
+
+
+def write_files(
     model: Model,
     data: Catalog | None,
     out: Path,
     settings: Exporting,
-    tutor: Tutor | None = None,
+    tutor: Tutor | None,
     raw: bool = False,
 ) -> Shipped:
-    """Writes model.onnx and, if `settings` ask for it and there is `data`, model.int8.onnx."""
+    """Writes model.onnx and, if `settings` ask for it and there is `data`, model.int8.onnx.
+
+    The caller is within `replacing_own` for both.
+    """
     fp32, int8 = out / FP32_FILE, out / INT8_FILE
     images = TrialImages.of(data, model.card) if data and (settings.int8 or settings.qat) else None
-    with replacing_own(out, [fp32, int8]):
-        origins = _Origins.read(out)
-        _write_fp32(model, data, Form(settings.shape, settings.opset, raw), out, origins)
-        if not (data and images):
-            return Shipped(fp32, None, None)
-        origin = digest(
-            file_digest(fp32),
-            [settings.qat, settings.qat_epochs, settings.max_drop],
-            [item.fingerprint for item in (*images.calibration, *images.search)],
-            tutor and settings.qat is not False and _tuition(tutor),
-        )
-        if origins.int8 != origin or not int8.exists():
-            say("Quantising to int8.")
-            content, record = Quantising(model, fp32, data, images).best(
-                settings, tutor, out / WORKSHOP / origin
-            )
-            origins.update(out, int8=None)
-            _write(int8, content)
-            origins.update(out, int8=origin, quantisation=record)
-        clear_workshop(out)
-        return Shipped(fp32, int8, origins.quantisation)
+    origins = _Origins.read(out)
+    _write_fp32(model, data, Form(settings.shape, settings.opset, raw), out, origins)
+    if not (data and images):
+        return Shipped(fp32, None, None)
+    origin = digest(
+        file_digest(fp32),
+        [settings.qat, settings.qat_epochs, settings.max_drop],
+        [item.fingerprint for item in (*images.calibration, *images.search)],
+        tutor and settings.qat is not False and _tuition(tutor),
+    )
+    if origins.int8 != origin or not int8.exists():
+        say("Quantising to int8.")
+        content, record = Quantising(model, fp32, data, images).best(settings, tutor, out / WORKSHOP / origin)
+        origins.update(out, int8=None)
+        _write(int8, content)
+        origins.update(out, int8=origin, quantisation=record)
+    clear_workshop(out)
+    return Shipped(fp32, int8, origins.quantisation)
 
 
 def _write_fp32(model: Model, data: Catalog | None, form: Form, out: Path, origins: _Origins) -> None:

@@ -55,7 +55,7 @@ class Layout:
             if (axis := self._output_axis(node)) is not None:
                 self.layers.setdefault(node.input[1], Layer(node.input[1], axis)).nodes.append(node)
         if not self.layers:
-            raise UserError("The model has no convolution or linear layer to quantise. Leave out --int8.")
+            raise UserError("The model has no convolution or linear layer to quantise. Give --no-int8.")
 
     def _output_axis(self, node: NodeProto) -> int | None:
         if node.op_type not in ("Conv", "Gemm", "MatMul") or node.input[0] in self.constants:

@@ -141,9 +141,7 @@ class Simulation(_Interceptor):
             if isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)
         }
         if not self._learning:
-            raise UserError(
-                f"{model.card.architecture} has no layer that can be fine-tuned. Leave out --qat."
-            )
+            raise UserError(f"{model.card.architecture} has no layer that can be fine-tuned. Give --no-qat.")
         for parts in self._learning.values():
             for part in parts:
                 if part is not None:
