@@ -124,6 +124,7 @@ def test_a_graph_that_answers_otherwise_is_refused():
         ({"qat_epochs": 1, "int8": True}, "--teacher"),
         ({"max_drop": 1}, "--int8"),
         ({"max_params": "3M", "data": None}, "--data"),
+        ({"raw": True}, "for detectors"),
         ({"opset": 9}, "opset"),
     ],
 )

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from visdistill.commands.steps.building import images_for, predictor_for
+from visdistill.commands.steps.building import images_for, is_model_folder, predictor_for
 from visdistill.commands.steps.pictures import ROLES, compare
 from visdistill.console import say, track
 from visdistill.data.drawing import save_gif, side_by_side
+from visdistill.data.reading.text import natural
 from visdistill.errors import UserError
 from visdistill.models.folder import load_model
 from visdistill.tasks import TASKS
@@ -26,11 +27,16 @@ def animate(
     trust: Sequence[str] = (),
 ) -> Path:
     """Writes a GIF of input, baseline, student and teacher. A longer folder gives evenly spaced frames."""
+    if missing := [role for role in ROLES if not is_model_folder(Path(run) / role)]:
+        raise UserError(
+            f"{run} has no {' or '.join(missing)}. Give the folder of a finished `visdistill run`."
+        )
     models = {
         role: place(load_model(Path(run) / role, trust), choose_device(device)).eval() for role in ROLES
     }
     predictors = {role: predictor_for(model) for role, model in models.items()}
-    items = spread(images_for(models.values(), Path(frames)), max_frames)
+    in_order = sorted(images_for(models.values(), Path(frames)), key=lambda item: natural(item.name))
+    items = spread(in_order, max_frames)
     if not items:
         raise UserError(f"--max-frames is {max_frames}. Give 1 or more.")
     pictures = []

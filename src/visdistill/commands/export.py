@@ -25,6 +25,7 @@ from visdistill.errors import UserError
 from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
 from visdistill.reporting import wording
+from visdistill.tasks import TASKS
 from visdistill.training.evaluation import scored_split
 
 BILL_FILE = "export.json"
@@ -57,6 +58,8 @@ def export(
         opened, catalog = open_with_data(model, data, settings, trust)
     if not isinstance(opened, Model):
         raise UserError(f"{model} is exported already. Give its model folder.")
+    if raw and not TASKS[opened.card.task].raw_outputs:
+        raise UserError(f"--raw is for detectors. A {opened.card.task} model's output is raw already.")
     scored = catalog is not None and bool(catalog.splits[scored_split(catalog)])
     if not scored and _limits(settings):
         raise UserError(

@@ -68,9 +68,7 @@ class _Mismatch(Exception):
 
 def to_onnx(model: Model, examples: Sequence[Tensor], form: Form) -> ModelProto:
     """`examples` are real 1×C×H×W images, in the bands that the model is reading, to compare the graph on."""
-    name, task = model.card.architecture, TASKS[model.card.task]
-    if form.raw and not task.raw_outputs:
-        raise UserError(f"--raw is for detectors. A {task.name} model's output is raw already.")
+    name = model.card.architecture
     picked = pick_bands(model.card.bands, model.incoming_bands)
     images = [image[:, picked] for image in examples]
     graph, free = _Graph(model, form), {0: Dim("batch"), 2: Dim("height"), 3: Dim("width")}

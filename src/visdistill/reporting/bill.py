@@ -16,7 +16,7 @@ def settle(results: Results, files: Mapping[str, str], limits: Limits) -> None:
     """Fills in `ship` and `budgets`. `files` are the paths of the roles `onnx` and `int8`."""
     shipped = None
     if "onnx" in files:
-        role, reason = _choose(results, limits) if "int8" in files else ("onnx", "It is the only file.")
+        role, reason = _choose(results, limits) if "int8" in files else ("onnx", "int8 was not asked for.")
         results.ship = ShipRecord.model_validate({"role": role, "file": files[role], "reason": reason})
         shipped = results.models[role]
     results.budgets = check(shipped, limits, results.models.get("teacher"))

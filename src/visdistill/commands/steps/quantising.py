@@ -19,6 +19,7 @@ from visdistill.deploy.int8.simulation import Simulation
 from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.models.model import Model
 from visdistill.reporting.records import QuantisationRecord
+from visdistill.reporting.wording import signed
 from visdistill.tasks import TASKS
 from visdistill.training.evaluation import evaluate, scored_split
 
@@ -123,7 +124,8 @@ class Quantising:
         scheme, images = candidate.scheme, self.images
         say(
             f"{method}: {len(scheme.int8)} of {len(scheme.layout.layers)} layers compute in int8. The score "
-            f"changes by {0 - candidate.drop:+.2f} on {len(images.search)} {images.search_split} images."
+            f"changes by {signed(-candidate.drop, 2)} "
+            f"on {len(images.search)} {images.search_split} images."
         )
 
 
