@@ -17,7 +17,7 @@ _NO_MEMORY = re.compile(
     r"DefaultCPUAllocator|bad[_ ]alloc|Failed to allocate memory|Cannot allocate memory|os error 1455\b"
 )
 _NO_GPU_MEMORY = re.compile(r"(CUDA|HIP|MPS backend|XPU)( error:)? out of memory|_STATUS_ALLOC_FAILED")
-_NO_SHARED_MEMORY = re.compile(r"</torch_\w+>: No space left")
+_NO_SHARED_MEMORY = re.compile(r"file </torch_\w+>")
 _TO_TRAIN = (
     "Repeat the command with --accumulate 2 or --activation-checkpointing, or once other programs have "
     "ended: it continues from what was saved. Or train anew with a smaller --size or a smaller model."

@@ -13,10 +13,18 @@ import visdistill
 from tests.training.lessons import exit_codes, lesson_for, on_linux, outcome, start, train
 from visdistill import UserError
 from visdistill.commands.steps.fitting import fit
+from visdistill.stopping import deferred_stop
 from visdistill.training import loop
-from visdistill.training.stopping import deferred_stop
 
 pytestmark = on_linux
+
+
+@pytest.fixture(autouse=True)
+def answering_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def train_until_killed(data, out, file, count):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 from tests.training.lessons import lesson_for, outcome, train
-from visdistill import UserError, ranks
+from visdistill import UserError, ranks, workers
 from visdistill.commands.steps.fitting import trainer_for
 from visdistill.training import feed, memory
 from visdistill.training.hardware import choose_device
@@ -37,6 +37,15 @@ def test_accumulation_averages_the_parts(data_of, tmp_path):
     both, first, second = (gradient_of(data_of("classification"), tmp_path, p) for p in ([0, 1], [0], [1]))
     torch.testing.assert_close(both[0], (first[0] + second[0]) / 2)
     torch.testing.assert_close(both[1], [(a + b) / 2 for a, b in zip(first[1], second[1], strict=True)])
+
+
+def test_a_step_on_a_cpu_takes_the_quick_route_through_dilated_layers(streets, tmp_path):
+    routes, dilated = [], nn.Conv2d(3, 3, 3, padding=2, dilation=2)
+    job, lesson = lesson_for(streets, tmp_path, cache="off")
+    lesson.model.net = nn.Sequential(dilated, lesson.model.net).train()
+    dilated.register_forward_hook(lambda _, __, maps: routes.append(type(maps.grad_fn).__name__))
+    trainer_for(job, lesson).step(lesson.batches[0], 0)
+    assert routes == ["_ConvolutionBackward"] and dilated.weight.grad.any()
 
 
 def test_an_epoch_of_accumulated_steps_shows_each_image_once(streets, tmp_path):
@@ -158,7 +167,7 @@ def test_batches_survive_pickling(data_of, tmp_path, task, cache):
 
 
 def test_a_spawned_worker_brings_the_same_batches_and_a_plain_error(streets, tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "DataLoader", partial(DataLoader, multiprocessing_context="spawn"))
+    monkeypatch.setattr(workers, "DataLoader", partial(DataLoader, multiprocessing_context="spawn"))
     job, lesson = lesson_for(streets, tmp_path)
     lesson.cache.fill(lesson.teach)
     expected, later = lesson.batches[0], lesson.batches[1].origins[0].indices[0]

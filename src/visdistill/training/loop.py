@@ -16,15 +16,16 @@ from visdistill.console import say, track
 from visdistill.data.views.batch import Batch
 from visdistill.distillation.distiller import Distiller, Step
 from visdistill.errors import UserError
+from visdistill.models.convolutions import quick_gradients
 from visdistill.models.folder import save_model
 from visdistill.models.model import Model
+from visdistill.stopping import STOP_SIGNALS, deferred_stop, stop
 from visdistill.training.batches import Batches
 from visdistill.training.checkpoint import own_random_numbers, restore_checkpoint, save_checkpoint
 from visdistill.training.feed import feeding
 from visdistill.training.joint_norm import joint_statistics
 from visdistill.training.log import Log
 from visdistill.training.optimiser import Optimisation
-from visdistill.training.stopping import STOP_SIGNALS, deferred_stop, stop
 
 _MOST_STEPS_A_LOG_LINE = 50
 _LOG_LINES = 100
@@ -54,8 +55,10 @@ class Trainer:
         parts = [parts] if isinstance(parts, Batch) else parts
         self.optimisation.set_rates(self.optimizer, index)
         self.optimizer.zero_grad()
-        steps = []
-        with ranks.pooled(self._shared), joint_statistics(self._norms):
+        steps, net = [], self.model.net
+        # A simulated int8 network stays in eval mode, and must see its convolutions as they are.
+        quicker = quick_gradients(net) if self.device.type == "cpu" and net.training else nullcontext()
+        with ranks.pooled(self._shared), joint_statistics(self._norms), quicker:
             for left, batch in zip(reversed(range(len(parts))), parts, strict=True):
                 with self.module.no_sync() if self._shared and left else nullcontext():
                     steps.append(self.module(**inputs(batch.to(self.device))))

@@ -48,7 +48,7 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
 def _train(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> dict[str, float]:
     started = time.monotonic()
     if lesson.cache:
-        lesson.cache.fill(lesson.teach)
+        lesson.cache.fill(lesson.teach, job.workers)
     filling = time.monotonic() - started
     log = trainer_for(job, lesson).fit(
         lesson.batches,

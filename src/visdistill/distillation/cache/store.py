@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,9 +19,13 @@ from visdistill.errors import UserError
 from visdistill.files import atomic
 from visdistill.fingerprints import digest
 from visdistill.structures import Signals
+from visdistill.workers import made_ahead
 
 FORMAT = 1
 _ALL = slice(None)
+
+Question: TypeAlias = tuple[str, Tensor]
+"""An entry's key, and the images to show the teacher for it."""
 
 
 class Damaged(UserError):
@@ -38,14 +42,20 @@ class Store:
         self.folder = root / f"v{FORMAT}-{digest(teacher, signals, top)}"
         self.signals, self.top = signals, top
 
-    def fill(self, count: int, entry: Callable[[int], tuple[str, Callable[[], Signals]]]) -> None:
-        """Each process checks its share of the entries; `entry(i)` is a key and the way to compute it."""
+    def fill(
+        self,
+        count: int,
+        missing: Callable[[int], Question | None],
+        teach: Callable[[Tensor], Signals],
+        workers: int,
+    ) -> None:
+        """Each process takes its share of the entries. Its workers run `missing(i)`, ahead of the teacher."""
         own = ranks.shard(range(count))
 
         def work() -> None:
-            for key, compute in map(entry, track(own, "Teacher cache", len(own))):
-                if not self.has(key):
-                    self.save(key, compute())
+            with made_ahead(missing, own, workers) as questions:
+                for key, images in filter(None, track(questions, "Teacher cache", len(own))):
+                    self.save(key, teach(images))
 
         ranks.on_each(work)
 

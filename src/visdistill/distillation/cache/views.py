@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from visdistill.data.views.batch import Batch
-from visdistill.distillation.cache.store import Store
+from visdistill.distillation.cache.store import Question, Store
 from visdistill.structures import Signals
 
 
@@ -19,12 +19,13 @@ class ViewsCache:
         self.views = count * len(next(iter(example.values())))
         self.bytes = self.views * store.bytes_a_row(example)
 
-    def fill(self, teach: Callable[[Tensor], Signals]) -> None:
-        def entry(index: int) -> tuple[str, Callable[[], Signals]]:
-            images = self._view(index).images
-            return _key(images), lambda: teach(images)
+    def fill(self, teach: Callable[[Tensor], Signals], workers: int = 0) -> None:
+        """`workers` must be those of training: the last bit of a pixel can depend on who draws the view."""
+        self._store.fill(self._count, self._missing, teach, workers)
 
-        self._store.fill(self._count, entry)
+    def _missing(self, index: int) -> Question | None:
+        images = self._view(index).images
+        return None if self._store.has(key := _key(images)) else (key, images)
 
     def signals(self, batch: Batch) -> Signals:
         with self._store.open(_key(batch.images)) as entry:

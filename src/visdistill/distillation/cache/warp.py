@@ -10,7 +10,7 @@ from torch import Tensor
 from visdistill.data.views.batch import Batch, Origin
 from visdistill.data.views.geometry import Placement
 from visdistill.data.views.pool import Pool
-from visdistill.distillation.cache.store import Store
+from visdistill.distillation.cache.store import Question, Store
 from visdistill.structures import Signals, Size
 
 
@@ -25,13 +25,17 @@ class WarpCache:
         """The teacher's work, in views."""
         self.bytes = round(self.views * store.bytes_a_row(example))
 
-    def fill(self, teach: Callable[[Tensor], Signals]) -> None:
-        def by_rows(index: int) -> Signals:
+    def fill(self, teach: Callable[[Tensor], Signals], workers: int = 0) -> None:
+        def by_rows(image: Tensor) -> Signals:
             """h×C×w, so that a crop is one stretch of the file."""
-            taught = teach(self._pool[index].image[None].float())
-            return {name: maps[0].transpose(0, 1) for name, maps in taught.items()}
+            return {name: maps[0].transpose(0, 1) for name, maps in teach(image).items()}
 
-        self._store.fill(len(self._pool), lambda index: (self._key(index), lambda: by_rows(index)))
+        self._store.fill(len(self._pool), self._missing, by_rows, workers)
+
+    def _missing(self, index: int) -> Question | None:
+        if self._store.has(key := self._key(index)):
+            return None
+        return key, self._pool[index].image[None].to(torch.float32, copy=True)
 
     def signals(self, batch: Batch) -> Signals:
         parts = [self._follow(origin) for origin in batch.origins]
