@@ -76,7 +76,7 @@ def test_a_teacher_near_chance_is_said_before_distilling(streets, tmp_path, caps
     results = distill(streets, tmp_path, teacher="tiny", teacher_weights="none")
     said = capsys.readouterr().err
     assert said.index("near chance") < said.index("Student: step")
-    assert "near chance" in results.notes[0]
+    assert "near chance" in " ".join(results.diagnosis)
 
 
 def test_a_loss_that_stops_being_finite_is_named_and_the_checkpoint_stays(streets, tmp_path, monkeypatch):

@@ -128,6 +128,9 @@ def test_compare_ranks_recipes_and_resumes(streets, tmp_path, capsys):
         options = {"teacher": streets.teacher, "student": "tiny", **QUICK}
         return visdistill.compare(streets.data, tmp_path / "out", recipes=recipes, **options)
 
+    (tmp_path / "faint.yaml").write_text("terms: [{loss: pixel_kd, weight: 2.0e-5}]")
+    for _ in range(2):
+        compare([tmp_path / "faint.yaml"])
     compare("dist")
     capsys.readouterr()
     (tmp_path / "wild.yaml").write_text("terms: [{loss: pixel_kd, weight: 1e39}]")

@@ -101,3 +101,19 @@ def test_a_term_that_pulls_against_the_labels_is_named(sign, expected):
     distiller = Distiller(*pair(), [term], IMAGES, criterion=criterion)
     distiller(IMAGES, LABELS)
     assert sum("pulls against" in finding for finding in health.check_shares(distiller)) == expected
+
+
+class InHalf(torch.nn.Conv2d):
+    def forward(self, images):
+        return super().forward(images).half().float()
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e8])
+def test_an_fp16_gradient_neither_vanishes_nor_overflows(scale):
+    torch.manual_seed(0)
+    student, teacher = (torch.nn.Sequential(InHalf(3, 4, 1)) for _ in range(2))
+    term, images = Custom(squared, options={"scale": scale}, share=0.3), torch.randn(2, 3, 16, 16)
+    distiller, labels = Distiller(student, teacher, [term], images), torch.zeros(2, 16, 16, dtype=torch.long)
+    assert health.check(distiller, images, labels) == []
+    distiller(images, labels)
+    assert distiller.gradient_shares["squared"] == pytest.approx(0.3)

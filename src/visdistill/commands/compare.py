@@ -1,5 +1,6 @@
 """Ranking several recipes under one teacher, against one baseline."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,6 @@ from visdistill.commands.steps.claim import claimed
 from visdistill.commands.steps.opening import Data
 from visdistill.commands.steps.planning import image_counts, plan
 from visdistill.commands.steps.study import Study
-from visdistill.config.reading import read_yaml
 from visdistill.config.recipe import Recipe, read_recipe
 from visdistill.config.settings import CompareSettings
 from visdistill.console import warn
@@ -67,7 +67,7 @@ def _by_folder(names: Sequence[str | Path], out: Path) -> dict[str, Recipe]:
         if folder in chosen:
             raise UserError(f"Two recipes are called {recipe.name}. Rename a file, or change its `name`.")
         stored = out / folder / _RECIPE_FILE
-        if stored.exists() and read_yaml(stored) != recipe.model_dump(mode="json"):
+        if stored.exists() and json.loads(stored.read_bytes()) != recipe.model_dump(mode="json"):
             raise UserError(
                 f"{out / folder} holds another recipe called {recipe.name}. Rename the new one, or choose "
                 "another --out."

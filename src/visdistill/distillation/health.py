@@ -1,6 +1,6 @@
 """Checks that a distillation is doing what it seems to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from visdistill.distillation.distiller import Distiller
 from visdistill.distillation.layers.taps import SilentTapError
+from visdistill.distillation.shares import flat_gradient
 from visdistill.distillation.terms.relations import SinkhornAttention
 from visdistill.errors import UserError, suggest
 from visdistill.structures import Targets
@@ -37,7 +38,7 @@ def check(distiller: Distiller, images: Tensor, labels: Targets | None = None, *
                     f"The term {name!r} is {value.item()}. Look for NaN in the images or the teacher's "
                     "output, lower the learning rate, or train in bf16 or fp32."
                 )
-            elif name != "task" and not _reaches(value, weights):
+            elif name != "task" and not flat_gradient(value, weights, joint=False).any():
                 findings.append(
                     f"The term {name!r} gives the student no gradient on this batch, so it teaches nothing. "
                     "Check that its layers are not frozen or too small, and that it has the labels it needs."
@@ -62,13 +63,6 @@ def check_shares(distiller: Distiller) -> list[str]:
                 "data and has the same classes, look for wrong labels, or drop the term."
             )
     return findings
-
-
-def _reaches(value: Tensor, weights: Sequence[Tensor]) -> bool:
-    if not (value.requires_grad and weights):
-        return False
-    gradients = torch.autograd.grad(value, weights, retain_graph=True, allow_unused=True)
-    return any(gradient is not None and bool(gradient.any()) for gradient in gradients)
 
 
 @contextmanager

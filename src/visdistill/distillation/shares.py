@@ -14,8 +14,8 @@ _MEASUREMENTS = 10
 _STEPS_APART = (20, 500)
 _MEMORY = 0.5
 """How much of the former estimate is kept, since one batch is a noisy witness."""
-_MAGNIFICATION = 1024.0
-"""Keeps fp16 gradients from vanishing, as a loss scaler does."""
+_MAGNIFICATIONS = (2.0**10, 1.0, 2.0**-10)
+"""As in a loss scaler, the first keeps fp16 gradients from vanishing, and the others from overflowing."""
 
 
 class Shares:
@@ -46,7 +46,7 @@ class Shares:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         self.measured_at, task = step, None
         for name, value in values.items():
-            gradient = mean_over_ranks(_flat_gradient(value, trained))
+            gradient = flat_gradient(value, trained)
             if not 0 < (norm := float(gradient.norm())) < math.inf:
                 continue
             self.norms[name] = self.norms.get(name, norm) ** _MEMORY * norm ** (1 - _MEMORY)
@@ -79,10 +79,14 @@ class Shares:
         self.norms, self.cosines, self.measured_at = dict(state["norms"]), dict(state["cosines"]), -1
 
 
-def _flat_gradient(value: Tensor, parameters: list[Tensor]) -> Tensor:
-    if not (value.requires_grad and parameters):
-        return value.new_zeros(max(1, sum(map(torch.numel, parameters))), dtype=torch.float32)
-    gradients = torch.autograd.grad(
-        value * _MAGNIFICATION, parameters, retain_graph=True, materialize_grads=True
-    )
-    return torch.cat([gradient.flatten() for gradient in gradients]).float() / _MAGNIFICATION
+def flat_gradient(value: Tensor, parameters: list[Tensor], joint: bool = True) -> Tensor:
+    """As one vector, averaged over the processes if `joint`."""
+    for factor in _MAGNIFICATIONS:
+        if value.requires_grad and parameters:
+            parts = torch.autograd.grad(value * factor, parameters, retain_graph=True, materialize_grads=True)
+            gradient = torch.cat([part.flatten() for part in parts]).float() / factor
+        else:
+            gradient = value.new_zeros(max(1, sum(map(torch.numel, parameters))), dtype=torch.float32)
+        if (mean_over_ranks(gradient) if joint else gradient).isfinite().all():
+            break
+    return gradient

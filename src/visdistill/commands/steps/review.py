@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from visdistill import ranks
 from visdistill.commands.steps.building import predictor_for
 from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson
@@ -19,8 +20,8 @@ _CURVE_IMAGES = (8, 200)
 _IMAGES_TRAINED_A_CURVE_IMAGE = 100
 _EPOCHS_BETWEEN_HEALTH_CHECKS = 5
 _MOST_HEALTH_CHECKS = 10
-_SETTLED = 0.1
-"""Until this share of training, new heads and adapters make the gradients' balance meaningless."""
+_SETTLING_SHARE, _SETTLING_STEPS = 0.1, 10
+"""Until both have passed, new heads and adapters make the gradients' balance meaningless."""
 
 
 class Review:
@@ -52,8 +53,10 @@ class Review:
 
     def _check_health(self, line: dict[str, Any], batch: Batch) -> None:
         recipe = self.job.settings.recipe
-        findings = health.check(self.lesson.distiller, **inputs(batch.to(self.job.device)))
-        if line["step"] >= self.lesson.steps * _SETTLED:
+        # One verdict for all processes, which must stop together if it says so.
+        own = inputs(batch.to(self.job.device))
+        findings = ranks.on_main(lambda: health.check(self.lesson.distiller, **own))
+        if line["step"] >= max(self.lesson.steps * _SETTLING_SHARE, _SETTLING_STEPS):
             findings += health.check_shares(self.lesson.distiller)
         if recipe.health:
             findings += health.check_thresholds(

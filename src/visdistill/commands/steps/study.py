@@ -20,6 +20,7 @@ from visdistill.config.settings import StudySettings
 from visdistill.console import warn
 from visdistill.data.catalog import Item
 from visdistill.models.folder import WEIGHTS_FILE, save_model
+from visdistill.models.model import Model
 from visdistill.training.evaluation import scored_split
 
 _LEAST_TRAINING = 0.25
@@ -50,7 +51,7 @@ class Study:
         """
         job, start = self.job, build(self.job, "student")
         # Built now, so that a recipe which does not suit these models fails before any training.
-        previews = self._previews()
+        previews = self._previews(start)
         paces = [Pace(member.job, member.model) for member in self._members], Pace(job, start)
         images = len(job.data.splits[scored_split(job.data)])
         passes += job.settings.seeds * (1 + len(self.recipes))
@@ -61,7 +62,7 @@ class Study:
             # Twice, since a cache's filling does not grow in step with the epochs.
             for _ in range(2):
                 self._stretch(_affordable(job.settings.minutes, spent + rest) / training)
-                previews = self._previews()
+                previews = self._previews(start)
                 training = self._training_seconds(*paces, previews)
         first = next(iter(previews.values()))
         lines = [
@@ -120,10 +121,11 @@ class Study:
     def _tuning_steps(self, member: teachers.Member) -> int | None:
         return member.job.steps(self.job.settings.teacher_epochs) if member.needs_tuning else None
 
-    def _previews(self) -> dict[str, Lesson]:
+    def _previews(self, student: Model) -> dict[str, Lesson]:
+        """They are never trained, so they can share one student."""
         teacher = copy.deepcopy(self.teacher)
         return {
-            folder: distillation(self._job_for(recipe=recipe), build(self.job, "student"), teacher)
+            folder: distillation(self._job_for(recipe=recipe), student, teacher)
             for folder, recipe in self.recipes.items()
         }
 
