@@ -90,7 +90,7 @@ def test_run_leaves_a_whole_folder_whose_onnx_file_agrees_with_pytorch(case, tmp
         case.data, tmp_path, teacher="tiny_wide", student="tiny", **QUICK | {"epochs": 6}
     )
     stored = json.loads((tmp_path / "results.json").read_bytes())
-    assert list(stored["models"]) == ["teacher", "baseline", "student", "onnx"]
+    assert list(stored["models"]) == ["teacher", "baseline", "student", "onnx", "int8"]
     assert results.models["onnx"].score == pytest.approx(results.models[results.exported].score, abs=0.05)
     assert "<img" in (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(log_of(tmp_path / "baseline")) == len(log_of(tmp_path / "student"))

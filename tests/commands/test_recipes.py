@@ -18,9 +18,11 @@ USES = [(name, task) for name in BUILT_IN if name != "remote-sensing" for task i
 
 @pytest.mark.parametrize(("name", "task"), USES)
 def test_each_term_of_a_recipe_reaches_the_student(prepared, tmp_path, name, task):
-    (tmp_path / "copy.yaml").write_text(visdistill.recipes(name) + "\nhealth_stops: true")
+    (tmp_path / "copy.yaml").write_text(visdistill.recipes(name))
     distill(prepared(task), tmp_path / "out", recipe=tmp_path / "copy.yaml", epochs=0.5)
-    assert len(log_of(tmp_path / "out")[0]["terms"]) == 1 + len(read_recipe(name).terms)
+    first = log_of(tmp_path / "out")[0]
+    assert len(first["terms"]) == 1 + len(read_recipe(name).terms)
+    assert not [finding for finding in first.get("findings", []) if "no gradient" in finding]
     assert name in visdistill.recipes()
 
 
