@@ -1,7 +1,7 @@
 """Each term's share of the student's gradient: measured now and then, and turned into weights on request."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,7 +79,7 @@ class Shares:
         self.norms, self.cosines, self.measured_at = dict(state["norms"]), dict(state["cosines"]), -1
 
 
-def flat_gradient(value: Tensor, parameters: list[Tensor], joint: bool = True) -> Tensor:
+def flat_gradient(value: Tensor, parameters: Sequence[Tensor], joint: bool = True) -> Tensor:
     """As one vector, averaged over the processes if `joint`."""
     for factor in _MAGNIFICATIONS:
         if value.requires_grad and parameters:
