@@ -120,6 +120,7 @@ def train(match: Match, half: tuple[str, ...] | None, clock: Clock) -> None:
     """At its defaults if `half` is `None`. Otherwise tuned, with those models in half precision."""
     job, tuned = match.job(f"peer {half}", cache="off"), half is not None
     models = {role: build(job, role) for role in ("student", "teacher")}
+    torch.backends.cudnn.benchmark = tuned
     lesson = distillation(job, models["student"], models["teacher"].eval())
     distiller, steps = lesson.distiller, lesson.steps
     layers = {
@@ -162,7 +163,7 @@ def train(match: Match, half: tuple[str, ...] | None, clock: Clock) -> None:
 def _moved(labels: Any, device: torch.device) -> Any:
     if isinstance(labels, Tensor):
         return labels.to(device, non_blocking=True)
-    return [Boxes(boxes.xyxy.to(device), boxes.labels.to(device)) for boxes in labels]
+    return [Boxes(_moved(boxes.xyxy, device), _moved(boxes.labels, device)) for boxes in labels]
 
 
 def _config(job: Job, distiller: Distiller, tuned: bool, hooks: bool) -> dict[str, Any]:

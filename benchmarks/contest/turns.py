@@ -143,6 +143,9 @@ def race(
 
 
 def _enter(train: Callable[[Clock], None], pipe: Connection, device: str, warm_up: int) -> None:
+    if device.startswith("cuda"):
+        # A spawned process would spawn its loaders too, which is not how either tool runs on Linux.
+        multiprocessing.set_start_method("fork", force=True)
     clock = Clock(pipe, device, warm_up)
     try:
         train(clock)

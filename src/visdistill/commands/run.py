@@ -17,7 +17,6 @@ from visdistill.commands.steps.study import Study
 from visdistill.config.settings import RunSettings
 from visdistill.console import say
 from visdistill.data.catalog import Item
-from visdistill.deploy.onnx_model import OnnxModel
 from visdistill.errors import UserError
 from visdistill.models.model import Model
 from visdistill.reporting.page import write_report
@@ -107,7 +106,5 @@ def _export(job: Job[RunSettings], study: Study, role: str) -> dict[str, Any]:
     assert isinstance(model, Model)
     settings = settings.model_copy(update={"int8": settings.int8 is not False})
     shipped = ship(model, job.data, job.out / "export", settings, (job, study.teacher))
-    for name, file in (("onnx", shipped.fp32), ("int8", shipped.int8)):
-        if file:
-            study.evidence.score(name, OnnxModel(file, job.data.bands), file)
+    study.evidence.score_files(shipped.fp32, shipped.int8)
     return {"exported": role, "quantisation": shipped.quantisation}
