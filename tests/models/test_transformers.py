@@ -71,3 +71,10 @@ def test_a_model_gets_the_pixels_that_its_own_processor_would_make(tmp_path, cap
     model = create_model(f"hf:{tmp_path}", draft("classification", size=(64, 64)), keep_head=True).eval()
     assert torch.allclose(model(images), expected, rtol=1e-2, atol=1e-3 * expected.abs().max().item())
     assert "Loading weights" not in capfd.readouterr().err
+    for bands in (["red", "green", "blue"], ["green", "blue", "red"]):
+        card = draft("classification", model.card.classes, bands, (64, 64))
+        from_file = create_model(f"hf:{tmp_path}", card, weights=tmp_path / "model.safetensors").eval()
+        save_model(from_file, tmp_path / "saved")
+        for again in (from_file, create_model(f"hf:{tmp_path}", card, weights=tmp_path / "saved").eval()):
+            again.read_from(model.card.bands)
+            assert torch.allclose(again(images), expected, rtol=1e-2, atol=1e-3 * expected.abs().max().item())

@@ -5,11 +5,9 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import Tensor
 
-from visdistill.models.request import downloading
+from visdistill.models.request import published_weights
 
 PATCH = 14
 _HOME = "facebook/dinov2-small"
@@ -28,9 +26,7 @@ _TIMM_NAMES = {
 def create_dinov2(pretrained: bool) -> Any:
     net = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True)
     if pretrained:
-        with downloading(_HOME):
-            published = load_file(hf_hub_download(_HOME, "model.safetensors"))
-        net.load_state_dict(_as_timm(published))
+        net.load_state_dict(_as_timm(published_weights(_HOME)))
     return net
 
 

@@ -43,7 +43,8 @@ class GuidedEncoder(nn.Module):
         self.channels = [encoder.channels[0], *(channels + _WIDTH for channels in encoder.channels[1:])]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        size = nearest_multiple([round(side * self.magnification) for side in images.shape[2:]], PATCH)
+        percent = round(100 * self.magnification)  # ONNX cannot round a free size.
+        size = nearest_multiple([(side * percent + 50) // 100 for side in images.shape[2:]], PATCH)
         *early, last = self.guide.forward_intermediates(
             resize(images, size), indices=_BLOCKS, norm=True, intermediates_only=True
         )

@@ -1,5 +1,6 @@
 """What a transformers model expects of its pixels, measured on its own image processor."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from visdistill.errors import UserError
-from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD
+from visdistill.models.bands import IMAGENET_MEAN, IMAGENET_STD, RGB
 
 _BLACK_THEN_PRIMARIES = ("#000000", "#ff0000", "#00ff00", "#0000ff")
 
@@ -34,9 +35,14 @@ def measure(processor: Any, spec: str) -> Pixels:
 
 
 @torch.no_grad()
-def take_rgb(net: nn.Module, pixels: Pixels) -> None:
-    """Reorders the first filters of a network that learned from blue, green and red, as MobileViT did."""
+def take_rgb(net: nn.Module, channels: Sequence[int], bands: Sequence[str] = RGB) -> None:
+    """Reorders the first filters of a network that learned from blue, green and red, as MobileViT did.
+
+    `channels` is as in `Pixels`. Filters for other bands than the three colours stay as they are.
+    """
+    if sorted(bands) != sorted(RGB):
+        return
     for layer in net.modules():
         if isinstance(layer, nn.Conv2d) and layer.in_channels == 3 and layer.groups == 1:
-            layer.weight.copy_(layer.weight[:, list(pixels.channels)])
+            layer.weight.copy_(layer.weight[:, [channels[RGB.index(band)] for band in bands]])
             return

@@ -77,7 +77,7 @@ class Source:
         new = "norm" if auto_class == "AutoBackbone" else "pooler"
         if lacking := sorted(k for k in missing if k.startswith(body) and new not in k):
             raise UserError(f"{self.spec} has no weights for {', '.join(lacking[:5])}. Choose another model.")
-        take_rgb(net, self.pixels)
+        take_rgb(net, self.pixels.channels)
         return net.train(), not missing
 
     @contextmanager
@@ -162,6 +162,8 @@ def _wrapped(
 ) -> Model:
     spread_first_convolution(net, request.card.bands)
     _freeze_unused(net)
+    if source.pixels.channels != Pixels().channels:
+        options = options | {"checkpoint_channels": list(source.pixels.channels)}
     card = request.describe(source.spec, options, **changes)
     # The card names the classes, and a thousand labels would bury the rest of it.
     card.options["hf_config"].pop("id2label", None)

@@ -6,6 +6,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from torch import Tensor
 
 from visdistill.errors import UserError
@@ -50,3 +52,9 @@ def downloading(name: str, needed: bool = True, hint: str = "") -> Iterator[None
         ) from error
     finally:
         chatter.setLevel(level)
+
+
+def published_weights(home: str) -> dict[str, Tensor]:
+    """The tensors of a model on the Hugging Face hub, without the library that it was saved with."""
+    with downloading(home):
+        return load_file(hf_hub_download(home, "model.safetensors"))

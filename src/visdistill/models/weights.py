@@ -17,6 +17,8 @@ from visdistill.models.checkpoints import (
 from visdistill.models.custom import PASSED
 from visdistill.models.encoders import create_encoder
 from visdistill.models.folder import CARD_FILE, WEIGHTS_FILE, read_card
+from visdistill.models.guided import GuidedEncoder
+from visdistill.models.hf_pixels import take_rgb
 from visdistill.models.model import Model
 from visdistill.models.outputs import replace_class_layers
 from visdistill.models.request import Request
@@ -51,6 +53,8 @@ class Weights:
             say(f"{file} was trained for another number of classes. New and untrained: {', '.join(fresh)}.")
         model.trained, model.pretrained = not fresh, True
         if file.name != WEIGHTS_FILE or not file.with_name(CARD_FILE).is_file():
+            if channels := model.card.options.get("checkpoint_channels"):
+                take_rgb(model.net, channels, model.card.bands)
             return model
         # The weights of a model folder: their card knows what the tensors cannot say.
         wanted, known = model.card, {"bands", "stored_bands", "eight_bit", "mean", "std"}
@@ -64,8 +68,13 @@ class Weights:
         return model
 
     def _fill_backbone(self, model: Model) -> None:
-        source = create_encoder(self.source.removeprefix("timm:"), model.card.bands, pretrained=True)
-        encoder = model.encoder()
+        name, encoder = self.source.removeprefix("timm:"), model.encoder()
+        if isinstance(encoder, GuidedEncoder):
+            raise UserError(
+                f"{self.source} would leave the frozen guide of {model.card.architecture} random. Name the "
+                f"model guided/{name}, and leave out the weights."
+            )
+        source = create_encoder(name, model.card.bands, pretrained=True)
         if not copy_in_order(source, model.net if encoder is None else encoder):
             raise UserError(
                 f"{self.source} is not the backbone of {model.card.architecture}. Name timm's version of the "
