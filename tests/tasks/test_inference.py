@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import visdistill
+from tests.data.making import tiff
 from tests.models.cards import draft
 from visdistill.commands.steps.loading import inference_settings, open_without_data
 from visdistill.models.factory import create_model
@@ -105,3 +106,15 @@ def test_a_loaded_model_that_is_passed_on_leaves_resizing_to_the_command(tmp_pat
     opened = open_without_data(loaded, inference_settings({"device": "cpu"}), ())
     for model in (opened, create_model(loaded, loaded.card, keep_head=True).eval()):
         torch.testing.assert_close(model(images), plain)
+
+
+def test_the_overlay_of_a_deep_scene_has_no_seams(tmp_path, monkeypatch):
+    monkeypatch.setattr("visdistill.tasks.tiling._VALUES_A_BLOCK", 1)
+    card = draft(bands=["grey"], eight_bit=False).model_copy(update={"mean": [3000.0], "std": [1000.0]})
+    model = create_model("tiny", card, weights="none")
+    model.net.classifier.bias.data[0], model.trained = 100, True
+    scene = tiff(tmp_path / "a.tif", np.tile(np.linspace(1000, 5000, 1024, dtype=np.uint16), (64, 1)))
+    out = visdistill.predict(model, scene, tmp_path / "out", window=(64, 128))
+    row = np.asarray(Image.open(out / "overlays/a.tif.jpg").convert("L"), int)[32]
+    assert row[-1] - row[0] > 80
+    assert np.abs(np.diff(row)).max() < 15

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from visdistill.commands.steps.building import ModelSpec, images_for, predictor_for
@@ -27,10 +28,11 @@ from visdistill.models.card import ModelCard
 from visdistill.tasks import TASKS
 from visdistill.tasks.reading import image_by_image
 from visdistill.tasks.sizes import scaled
-from visdistill.tasks.task import Piece, Task
+from visdistill.tasks.task import Piece, Predictor, Task
 from visdistill.training.evaluation import predictions, spread
 
 _OVERLAY_SIDES = (256, 1600)
+_SHOWN_DEVIATIONS = (-2, 2)
 _SCALE_CHECKS = 5
 _OTHER_SCALE = 200
 
@@ -65,7 +67,7 @@ def predict(
     predictor = predictor_for(quickened(opened), **averaging(settings, opened))
     pieces: Any = predictions(task, predictor, items, "Predicting")
     if overlays:
-        pieces = image_by_image(partial(_with_overlay, task, predictor.classes, out), pieces)
+        pieces = image_by_image(partial(_with_overlay, task, predictor, out), pieces)
     # Closing waits for the threads, so that nothing is written after a failure has been recorded.
     with replacing_own(out, task.files(items, out) + pictures), reusing_memory(items), closing(pieces):
         task.write(pieces, predictor, out, label_ids)
@@ -91,15 +93,19 @@ def _overlay_path(item: ImageItem, out: Path) -> Path:
 
 
 def _with_overlay(
-    task: Task, classes: list[str], out: Path, item: Any, pieces: Iterable[Piece]
+    task: Task, predictor: Predictor, out: Path, item: Any, pieces: Iterable[Piece]
 ) -> Iterator[Piece]:
     """Passes one image's pieces on, drawing each into a picture of the whole."""
     scale = min(max(max(item.size), _OVERLAY_SIDES[0]), _OVERLAY_SIDES[1]) / max(item.size)
     canvas = Image.new("RGB", scaled(item.size, scale)[::-1])
+    # Each block's own range would show as seams, and so would each tile's in a mosaic.
+    limits = np.add(predictor.card.mean, np.outer(_SHOWN_DEVIATIONS, predictor.card.std))
     for piece in pieces:
         top, left, height, width = (value * scale for value in piece.window)
-        picture = to_picture(piece.sample.image, item.bands, piece.sample.valid)
-        drawn = draw(picture, task.drawable(piece.prediction), classes, math.ceil(max(height, width)))
+        picture = to_picture(piece.sample.image, item.bands, piece.sample.valid, limits)
+        drawn = draw(
+            picture, task.drawable(piece.prediction), predictor.classes, math.ceil(max(height, width))
+        )
         canvas.paste(drawn, (round(left), round(top)))
         yield piece
     with atomic(_overlay_path(item, out), durable=False) as path:

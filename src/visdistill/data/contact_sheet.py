@@ -1,15 +1,12 @@
 """A page of examples with their labels drawn, to see at a glance that the data was read rightly."""
 
 import math
-from dataclasses import replace
 
-import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-from visdistill.console import printable
 from visdistill.data.catalog import Catalog, Item
-from visdistill.data.drawing import class_colours, draw, to_picture
-from visdistill.structures import Boxes, Window
+from visdistill.data.drawing import class_colours, draw, font_of_size, one_line, to_picture
+from visdistill.structures import Window
 
 _CELL, _CAPTION, _MARGIN, _COLUMNS = 320, 18, 6, 4
 _LARGEST_VIEW, _MOST_IN_LEGEND = 2048, 160
@@ -29,7 +26,7 @@ def contact_sheet(catalog: Catalog) -> Image.Image:
     legend = catalog.classes[:_MOST_IN_LEGEND] if catalog.task == "segmentation" else []
     legend_height = math.ceil(len(legend) / (2 * columns)) * _CAPTION
     sheet = Image.new("RGB", (columns * width + _MARGIN, rows * height + legend_height + _MARGIN), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    pen, font = ImageDraw.Draw(sheet), font_of_size(11)
     for index, ((split, item), picture) in enumerate(zip(chosen, pictures, strict=True)):
         left, top = _MARGIN + index % columns * width, _MARGIN + index // columns * height
         sheet.paste(picture, (left, top + _CAPTION))
@@ -43,7 +40,7 @@ def contact_sheet(catalog: Catalog) -> Image.Image:
 
 
 def _ending(text: str, length: int) -> str:
-    line = " ".join(printable(text).split())
+    line = one_line(text)
     return line if len(line) <= length else f"...{line[3 - length :]}"
 
 
@@ -53,15 +50,4 @@ def _picture(item: Item, catalog: Catalog) -> Image.Image:
         height, width = (min(side, _LARGEST_VIEW) for side in item.size)
         window = Window((item.size[0] - height) // 2, (item.size[1] - width) // 2, height, width)
     sample = item.read(window)
-    picture = to_picture(sample.image, catalog.bands, sample.valid)
-    # Labels are drawn after resizing, so that lines and names are legible at any image size.
-    scale = _CELL / max(picture.size)
-    width, height = (max(1, round(side * scale)) for side in picture.size)
-    picture, target = picture.resize((width, height)), sample.target
-    if isinstance(target, Boxes):
-        target = replace(target, xyxy=target.xyxy * scale)
-    elif isinstance(target, torch.Tensor):
-        rows = ((torch.arange(height) + 0.5) * target.shape[0] / height).long()
-        columns = ((torch.arange(width) + 0.5) * target.shape[1] / width).long()
-        target = target[rows][:, columns]
-    return picture if target is None else draw(picture, target, catalog.classes)
+    return draw(to_picture(sample.image, catalog.bands, sample.valid), sample.target, catalog.classes, _CELL)

@@ -10,12 +10,12 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from visdistill.console import printable
+from visdistill.data.reading.header import RGB
 from visdistill.files import atomic
 from visdistill.structures import IGNORE, Boxes
 
 Colour = tuple[int, int, int]
 
-_RGB = ("red", "green", "blue")
 _STRETCH_PERCENTILES = (2, 98)
 _STRETCH_SAMPLES_A_SIDE = 512
 _OVERLAY_OPACITY = 0.55
@@ -27,18 +27,21 @@ _FIRST_COLOURS = (
 _HEAT_COLOURS = np.array([(0, 0, 20), (90, 20, 110), (190, 55, 85), (250, 140, 10), (252, 255, 165)])
 
 
-def to_picture(image: Tensor, bands: Sequence[str], valid: Tensor | None = None) -> Image.Image:
+def to_picture(
+    image: Tensor, bands: Sequence[str], valid: Tensor | None = None, limits: np.ndarray | None = None
+) -> Image.Image:
     """Raw C×H×W pixels as RGB: the red, green and blue bands, else the first three, else the first as grey.
 
-    8-bit colour and grey keep their values; anything else is stretched. Pixels outside `valid` are black.
+    8-bit colour and grey keep their values; anything else is stretched, between the 2×C `limits` or else
+    over its own values. Pixels outside `valid` are black.
     """
-    true_colour = set(_RGB) <= set(bands)
-    channels = (
-        [bands.index(name) for name in _RGB] if true_colour else [0, 1, 2][: 3 if len(bands) > 2 else 1]
-    )
+    true_colour = set(RGB) <= set(bands)
+    channels = [bands.index(name) for name in RGB] if true_colour else [0, 1, 2][: 3 if len(bands) > 2 else 1]
     planes, real = image.cpu().numpy()[channels], None if valid is None else valid.cpu().numpy()
     if planes.dtype != np.uint8 or not (true_colour or len(bands) == 1):
-        planes = _stretch(planes, real, together=true_colour)
+        low, high = _own_limits(planes, real, true_colour) if limits is None else limits[:, channels]
+        # One range for all channels keeps true colours true.
+        planes = _stretch(planes, low.min(), high.max()) if true_colour else _stretch(planes, low, high)
     layers = [Image.fromarray(plane if real is None else plane * real) for plane in planes]
     return Image.merge("RGB", layers * (3 // len(layers)))
 
@@ -100,7 +103,7 @@ def side_by_side(panels: Mapping[str, Image.Image]) -> Image.Image:
     left = 0
     for title, panel in panels.items():
         strip = Image.new("RGB", (panel.width, header), "white")
-        ImageDraw.Draw(strip).text((2, header / 2), _one_line(title), "black", font, anchor="lm")
+        ImageDraw.Draw(strip).text((2, header / 2), one_line(title), "black", font, anchor="lm")
         row.paste(strip, (left, 0))
         row.paste(panel, (left, header))
         left += panel.width + gap
@@ -116,15 +119,19 @@ def save_gif(frames: Sequence[Image.Image], path: Path, frames_per_second: float
         )
 
 
-def _stretch(planes: np.ndarray, real: np.ndarray | None, together: bool) -> np.ndarray:
-    """C×H×W to uint8. One range for all channels keeps true colours true."""
+def _own_limits(planes: np.ndarray, real: np.ndarray | None, together: bool) -> np.ndarray:
+    """The low and the high end of C×H×W values: of each channel, or of all together."""
     step = max(1, min(planes.shape[1:]) // _STRETCH_SAMPLES_A_SIDE)
     sample = planes[:, ::step, ::step]
     sample = sample.reshape(len(planes), -1) if real is None else sample[:, real[::step, ::step]]
     if not sample.size:
-        return np.zeros(planes.shape, np.uint8)
-    limits = np.percentile(sample, _STRETCH_PERCENTILES, axis=None if together else 1)
-    low, high = limits.astype(np.float32).reshape(2, -1, 1, 1)
+        return np.zeros(2)
+    return np.percentile(sample, _STRETCH_PERCENTILES, axis=None if together else 1)
+
+
+def _stretch(planes: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """C×H×W to uint8."""
+    low, high = np.array([low, high], np.float32).reshape(2, -1, 1, 1)
     levels = planes - low
     levels *= 255 / np.where(high > low, high - low, 1)
     return levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
@@ -169,23 +176,23 @@ def _draw_label(canvas: Image.Image, corner: Sequence[float], text: str, colour:
 
 @lru_cache(maxsize=1024)
 def _tab(text: str, colour: Colour, font: ImageFont.FreeTypeFont) -> Image.Image:
-    text = _one_line(text)
+    text = one_line(text)
     tab = Image.new("RGB", (round(font.getlength(text)) + 5, round(font.size) + 4), colour)
     ink = "black" if np.dot(colour, (0.3, 0.59, 0.11)) > 140 else "white"
     ImageDraw.Draw(tab).text((2, tab.height / 2), text, ink, font, anchor="lm")
     return tab
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
 def _font(picture_side: int) -> ImageFont.FreeTypeFont:
-    return _font_of_size(max(10, picture_side // 45))
+    return font_of_size(max(10, picture_side // 45))
 
 
 @cache
-def _font_of_size(size: int) -> ImageFont.FreeTypeFont:
+def font_of_size(size: int) -> ImageFont.FreeTypeFont:
     import matplotlib  # Slow to import, and masks need no text.
 
     # Pillow's own font has little beyond ASCII; this one covers Latin, Greek, Cyrillic, Arabic and Hebrew.
