@@ -87,7 +87,7 @@ def _drop_repeats(draft: Draft) -> None:
 
 def _note_extra_bands(draft: Draft, folder: Folder) -> None:
     if any(entry.image.bands for entry in draft.entries):
-        kept = {path for file in join_bands(folder.images) for path in file.source.paths}
+        kept = {path for file in folder.joined for path in file.source.paths}
         labels = {entry.label_file for entry in draft.entries}
         if extras := [f.name for f in folder.images if f.path not in kept and f.name not in labels]:
             draft.notes.append(

@@ -1,5 +1,6 @@
 """Each image's label in terms of the data set's classes."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from visdistill.data.finding.class_lists import ClassList
 from visdistill.data.reading.objects import Objects
 from visdistill.data.reading.text import listing
 from visdistill.structures import IGNORE
+
+_MEASURE = re.compile(r"[-0-9.,; ()\[\]]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,14 @@ def resolve_names(
     # The commonest spelling of a name is the one that is kept.
     spellings = Counter(str(entry.label) for entry, _ in labelled)
     files = {str(entry.label): entry.label_file or entry.name for entry, _ in reversed(labelled)}
+    measures = [name for name in spellings if _MEASURE.fullmatch(name) and not name.lstrip("-").isdecimal()]
+    if given is None and len(measures) > max(5, len(labelled) / 4):
+        draft.error(
+            files[measures[0]],
+            f"Labels such as {measures[0][:40]!r} are measurements, boxes or run lengths, and no classes. "
+            "Give each image a class, or convert the labels to masks or COCO JSON. If they are classes, "
+            "list them as `classes` in the dataset YAML.",
+        )
     classes = match_names(
         draft, {name: files[name] for name, _ in spellings.most_common()}, given, ignore or []
     )

@@ -26,7 +26,7 @@ from visdistill.data.reading.sources import stamp
 from visdistill.errors import UserError
 from visdistill.structures import Window
 
-_MEMO_FORMAT = 3
+_MEMO_FORMAT = 4
 _VALUES_AT_ONCE = 2**24
 _ENTRIES_A_JOB = 16
 

@@ -12,7 +12,10 @@ from visdistill.errors import UserError, suggest
 from visdistill.structures import TaskName
 
 BOX_SIDES = ("xmin", "ymin", "xmax", "ymax")
-_CORNER_AND_SIZE = (("x", "y", "w", "h"), ("x", "y", "width", "height"))
+_UNCLEAR_BOXES = (
+    *(("x", "y", "w", "h"), ("x", "y", "width", "height"), ("left", "top"), ("xcenter", "ycenter")),
+    *(("bbox",), ("bboxx", "bboxy"), ("xmin", "ymin")),
+)
 _SPLIT_COLUMNS = ("split", "set", "subset", "partition", "data_set", "dataset", "is_valid", "is_val")
 _FILE_COLUMN = re.compile(r"file|image|img|path|photo|^id")
 _SAMPLED_ROWS = 200
@@ -101,11 +104,12 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
     for prefix in ("", "img", "image"):
         if {f"{prefix}height", f"{prefix}width"} <= set(sides):
             table.size = [sides.index(f"{prefix}height"), sides.index(f"{prefix}width")]
-    for names in _CORNER_AND_SIZE:
-        if not table.corners and set(names) <= set(sides):
+    for headings in _UNCLEAR_BOXES:
+        if not table.corners and set(headings) <= set(sides):
+            columns_given = ", ".join(table.header[sides.index(name)] for name in headings)
             raise UserError(
-                f"Its columns {', '.join(names)} may give a box by its corner or by its centre. "
-                f"Write the columns {', '.join(BOX_SIDES)}, or remove them to classify whole images."
+                f"It gives boxes ({columns_given}), but not by both corners in columns of their own. "
+                f"Write the columns {', '.join(BOX_SIDES)}, or remove the boxes to classify whole images."
             )
     columns = {column: {row[column] for _, row in table.rows} - {""} for column in range(table.width)}
     others = [c for c in columns if columns[c] and c not in (table.image, table.split, *table.corners)]
@@ -114,6 +118,8 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
         column for column in others if not keys or (keys[column] and not keys[column].startswith("unnamed"))
     ]
     known = [keys.index(name) for name in LABEL_COLUMNS if name in keys and keys.index(name) in others]
+    # Beside the masks there may be depth maps or further bands.
+    mask_columns = [c for c in masks if not keys or "mask" in "".join(keys[c : c + 1]) or c in known]
     if given is not None:
         if _key(given) not in keys and not (given.isdecimal() and 1 <= int(given) <= table.width):
             raise UserError(
@@ -122,14 +128,16 @@ def _find_labels(table: Table, masks: list[int], given: str | None) -> None:
         table.label = keys.index(_key(given)) if _key(given) in keys else int(given) - 1
     elif not others:
         return
-    elif masks and any("mask" in "".join(keys[c : c + 1]) or c in known or not keys for c in masks):
-        table.label = masks[0]
-    elif len(others) == 1 or (known and all(_agree(table, known[0], column) for column in known[1:])):
+    elif len(mask_columns) == 1:
+        table.label = mask_columns[0]
+    elif len(others) == 1 or (
+        known and not mask_columns and all(_agree(table, known[0], column) for column in known[1:])
+    ):
         table.label = (known or others)[0]
     elif keys and not known and all(columns[column] <= {"0", "1", "0.0", "1.0"} for column in others):
         table.one_hot = others
     else:
-        choices = listing(repr(table.header[column]) if keys else column + 1 for column in known or others)
+        choices = listing(repr(table.header[c]) if keys else c + 1 for c in mask_columns or known or others)
         raise UserError(
             f"The label could be in any of the columns {choices}. Name one with `column` in a dataset.yaml."
         )

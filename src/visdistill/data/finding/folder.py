@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.class_files import CLASS_FILE, read_class_file
 from visdistill.data.finding.class_lists import ClassList, class_list, parse_colour
 from visdistill.data.finding.files import File, absolute, shared_depth
@@ -31,6 +32,16 @@ class Folder:
     def images(self) -> list[File]:
         """Masks too."""
         return [file for file in self.files if file.is_image]
+
+    @cached_property
+    def joined(self) -> list[File]:
+        """The images, with files that may be the bands of one scene as one."""
+        return join_bands(self.images)
+
+    @cached_property
+    def scene_of(self) -> dict[str, File]:
+        """By the path of each of those files."""
+        return {path: scene for scene in self.joined if scene.band_files for path in scene.band_files.paths}
 
     @cached_property
     def photos(self) -> list[File]:
@@ -130,17 +141,25 @@ class Folder:
     @cached_property
     def _by_ending(self) -> dict[str, list[File]]:
         index = defaultdict(list)
-        for file in self.images:
-            parts = fold(file.name).split("/")
-            for start in range(len(parts)):
-                ending = "/".join(parts[start:])
+        for file in [*self.images, *(scene for scene in self.joined if scene.band_files)]:
+            endings = _endings(file.name)
+            if not file.band_files and file.path in self.scene_of:
+                # `a.tif` means the scene, and not `red/a.tif` or `nir/a.tif`.
+                endings -= _endings(self.scene_of[file.path].name)
+            for ending in endings:
                 index[ending].append(file)
-                index[ending.rpartition(".")[0]].append(file)
         return dict(index)
 
     @cached_property
     def _folder_names(self) -> set[str]:
         return {part for folder in {file.folder for file in self.images} for part in fold(folder).split("/")}
+
+
+def _endings(name: str) -> set[str]:
+    """What an annotation may call a file: with any of its folders, with or without its suffix."""
+    parts = fold(name).split("/")
+    endings = {"/".join(parts[start:]) for start in range(len(parts))}
+    return endings | {ending.rpartition(".")[0] for ending in endings}
 
 
 def _nearest(found: list[File], reference: str, source: File, mask: bool) -> File:

@@ -122,13 +122,6 @@ def pair_by_reference(
     return pairs, list(free.values()), single
 
 
-def report_unlisted(draft: Draft, images: list[File], kind: str) -> None:
-    """Names the images that no annotation file mentions. After a fault in one, they would be mere noise."""
-    if not any(problem.severity == "error" for problem in draft.problems):
-        listed = {entry.image.paths[0] for entry in draft.entries}
-        report_singles(draft, [file for file in images if file.path not in listed], [], kind)
-
-
 def report_singles(draft: Draft, images: list[File], labels: list[File], kind: str) -> None:
     """Names the files that have no partner. Training images among labelled ones are kept, as unlabelled."""
     rivals, strangers = defaultdict(list), defaultdict(list)

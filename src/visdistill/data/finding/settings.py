@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from visdistill.data.reading.header import blaming
+from visdistill.data.reading.text import head
 from visdistill.errors import UserError, suggest
 from visdistill.structures import TaskName
 
@@ -151,9 +152,9 @@ def find_settings(folder: Path) -> Path | None:
     """The folder's dataset YAML: the one with a usual name, or else the only one that speaks of data."""
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".yaml", ".yml"))
     files = [path for path in files if path.is_file() and not path.name.startswith(".")]
-    about_data = re.compile(rb"^(names|classes|colou?rs|train|images|masks|ignore)\s*:", re.MULTILINE)
+    about_data = re.compile(r"^(names|classes|colou?rs|train|images|masks|ignore)\s*:", re.MULTILINE)
     found = [path for path in files if path.stem.lower() in ("dataset", "data")]
-    found = found or [path for path in files if about_data.search(path.read_bytes())]
+    found = found or [path for path in files if about_data.search(head(str(path)))]
     if len(found) > 1:
         raise UserError(
             f"{folder} has several dataset YAMLs: {found[0].name}, {found[1].name}. Pass one as DATA."

@@ -34,7 +34,9 @@ def apply_split_lists(draft: Draft, folder: Folder) -> None:
     kept, unlisted = [], []
     for entry in draft.entries:
         splits = [
-            split for split in ("val", "test", "train") if entry.image.paths[0] in listed.get(split, ())
+            split
+            for split in ("val", "test", "train")
+            if listed.get(split, set()).intersection(entry.image.paths)
         ]
         if (
             len(splits) > 1
@@ -78,7 +80,6 @@ def _lists(draft: Draft, folder: Folder) -> list[File]:
 
 def _images_in(draft: Draft, folder: Folder, file: File) -> set[str]:
     paths, faults = set(), []
-    scenes = {File("", e.name).stem: e.image.paths[0] for e in draft.entries if e.image.bands}
     with draft.reading(file.name):
         for number, line in read_lines(file.path):
             name = line.strip("\"',;")
@@ -86,7 +87,7 @@ def _images_in(draft: Draft, folder: Folder, file: File) -> set[str]:
                 # Numbers may follow the name, as in Oxford Pets' `Bengal_1 6 1 2`.
                 name = re.sub(r"(\s+-?[0-9]+)+$", "", name)
             try:
-                paths.add(scenes.get(name) or folder.find(name, file).path)
+                paths.add(folder.find(name, file).path)
             except UserError as error:
                 faults.append(f"Line {number}: {error}")
     if not paths and file.split != "test":

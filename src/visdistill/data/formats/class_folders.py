@@ -14,7 +14,7 @@ _NOT_CLASSES = {"images", "image", "imgs", "img", "jpegimages"}
 
 
 def read(folder: Folder, task: TaskName | None) -> Draft | None:
-    if task not in (None, "classification"):
+    if task not in (None, "classification") or folder.names_annotations:
         return None
     draft = Draft("classification", "class folders")
     placed = _place(_scenes(folder.images))

@@ -6,7 +6,7 @@ from typing import Any
 from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder, split_of_annotations
-from visdistill.data.finding.pairing import report_unlisted
+from visdistill.data.finding.listed import join_listed_bands, report_unlisted
 from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.reading.objects import Box, Objects
 from visdistill.data.reading.shapes import Polygon, Runs, Shapes, points_of
@@ -39,8 +39,9 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     for file, document in sorted(documents, key=lambda pair: split_of_annotations(pair[0]) != "train"):
         with draft.reading(file.name):
             _add(draft, folder, file, document)
+    join_listed_bands(draft, folder)
     if not folder.names_annotations:
-        report_unlisted(draft, folder.photos, "entry in the annotations")
+        report_unlisted(draft, folder, folder.photos, "entry in the annotations")
     return draft
 
 

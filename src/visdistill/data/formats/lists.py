@@ -5,8 +5,8 @@ import re
 from visdistill.data.draft import Draft, Entry
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder, split_of_annotations
+from visdistill.data.finding.listed import join_listed_bands, report_unlisted
 from visdistill.data.finding.naming import IMAGE_SUFFIXES, split_named
-from visdistill.data.finding.pairing import report_unlisted
 from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.formats.cityscapes import fix_classes
 from visdistill.data.reading.masks import MaskFile
@@ -39,10 +39,11 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     for file in without_unions(files):
         with draft.reading(file.name):
             _add(draft, folder, File(file.path, file.name, split_of_annotations(file)))
+    join_listed_bands(draft, folder)
     if with_masks:
         fix_classes(draft, folder)
     elif not any(file.named for file in files):
-        report_unlisted(draft, folder.images, "line in the lists")
+        report_unlisted(draft, folder, folder.images, "line in the lists")
     return draft
 
 

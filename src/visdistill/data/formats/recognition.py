@@ -1,7 +1,9 @@
 """Choosing the format that a folder is in."""
 
 from visdistill.data.draft import Draft
+from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder
+from visdistill.data.finding.naming import split_named, stem_names_a_mask
 from visdistill.data.formats import (
     cityscapes,
     class_folders,
@@ -46,7 +48,7 @@ def recognise(folder: Folder, task: TaskName | None) -> Draft:
                 draft = read(folder, task) if wanted in (None, name) else None
         except FileError as error:
             # A stray table must not keep class folders from being read.
-            if name != "csv":
+            if name != "csv" or folder.names_annotations or _is_named_for_labels(error.file):
                 raise
             unclear, draft = error, None
         if draft is not None:
@@ -73,6 +75,11 @@ def recognise(folder: Folder, task: TaskName | None) -> Draft:
         "a CSV of file and label, or a folder for each class. "
         "`images`, `labels` and `task` in a dataset.yaml say where and what they are."
     )
+
+
+def _is_named_for_labels(table: str) -> bool:
+    stem = File("", table).stem
+    return stem_names_a_mask(stem) or split_named(stem) is not None
 
 
 def _has_masks(folder: Folder) -> bool:

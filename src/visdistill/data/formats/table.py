@@ -7,8 +7,8 @@ from visdistill.data.draft import UNLABELLED, Draft, Entry
 from visdistill.data.finding.columns import BOX_SIDES, Table, find_table
 from visdistill.data.finding.files import File
 from visdistill.data.finding.folder import Folder, split_of_annotations
+from visdistill.data.finding.listed import join_listed_bands, report_unlisted
 from visdistill.data.finding.naming import split_named
-from visdistill.data.finding.pairing import report_unlisted
 from visdistill.data.finding.split_lists import without_unions
 from visdistill.data.formats.lists import masked
 from visdistill.data.reading.header import blaming
@@ -17,8 +17,8 @@ from visdistill.data.reading.text import is_set, label_text, number, stated_size
 from visdistill.errors import UserError
 from visdistill.structures import Size, TaskName
 
-# What spreadsheets and pandas write for a missing value.
-_NO_LABEL = re.compile(r"|n/a|nan|null|#(n/a|div/0!|value!|ref!|name\?)", re.IGNORECASE)
+# What spreadsheets, pandas and R write for a missing value.
+_NO_LABEL = re.compile(r"|n/a|(?-i:NA)|nan|null|#(n/a|div/0!|value!|ref!|name\?)", re.IGNORECASE)
 
 
 def read(folder: Folder, task: TaskName | None) -> Draft | None:
@@ -44,12 +44,12 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
                 f"{table.file.name} and {tables[0].file.name} hold labels for different tasks. Give `task`."
             )
         _add(draft, folder, table)
+    join_listed_bands(draft, folder)
     _report_odd_labels(draft)
     _report_several_labels(draft, folder)
     if not folder.names_annotations:
-        report_unlisted(
-            draft, folder.photos if draft.task == "segmentation" else folder.images, "row in the table"
-        )
+        images = folder.photos if draft.task == "segmentation" else folder.images
+        report_unlisted(draft, folder, images, "row in the table")
     return draft
 
 
@@ -60,6 +60,7 @@ def _add(draft: Draft, folder: Folder, table: Table) -> None:
             f"The labels are in the column {table.header[table.label]!r} of {table.file.name}."
         )
     boxes: dict[str, list[Box]] = {}
+    named = folder.classes.names if folder.classes else []
     for line, row in table.rows:
         with draft.reading(table.file.name, f"Line {line}"):
             if any(row[table.width :]):
@@ -68,7 +69,7 @@ def _add(draft: Draft, folder: Folder, table: Table) -> None:
                 )
             image = folder.find(row[table.image], table.file)
             split = _split(table, row) or table.file.split or image.split
-            label = _label(table, row)
+            label = _label(table, row, named)
             if table.corners:
                 if image.path not in boxes:
                     objects = Objects(boxes.setdefault(image.path, []))
@@ -131,9 +132,10 @@ def _report_odd_labels(draft: Draft) -> None:
         )
 
 
-def _label(table: Table, row: list[str]) -> str:
+def _label(table: Table, row: list[str], classes: list[str]) -> str:
     if table.label is not None:
-        return "" if _NO_LABEL.fullmatch(row[table.label]) else label_text(row[table.label])
+        cell = row[table.label]
+        return "" if _NO_LABEL.fullmatch(cell) and cell not in classes else label_text(cell)
     marked = [table.header[column] for column in table.one_hot if is_set(row[column])]
     if len(marked) > 1:
         raise UserError(

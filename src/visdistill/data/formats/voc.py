@@ -80,7 +80,10 @@ def _read_boxes(folder: Folder, documents: list[File]) -> Draft:
 
 
 def _parse(file: File) -> ElementTree.Element:
-    root = ElementTree.parse(file.path).getroot()
+    try:
+        root = ElementTree.parse(file.path).getroot()
+    except ElementTree.ParseError as error:
+        raise UserError(f"It is not valid XML ({error}). Save it as UTF-8, or export it again.") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root

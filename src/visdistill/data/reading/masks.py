@@ -11,7 +11,7 @@ from rasterio.enums import MaskFlags
 
 from visdistill.data.reading.header import Header, blaming, crop
 from visdistill.data.reading.pictures import open_picture, orientation_of, turn_upright
-from visdistill.data.reading.scenes import driver_for, open_scene, window_of
+from visdistill.data.reading.scenes import driver_for, has_palette, open_scene, palette_of, window_of
 from visdistill.data.reading.sources import file_header, stamp
 from visdistill.errors import UserError
 from visdistill.structures import IGNORE, Size, Window
@@ -125,7 +125,8 @@ def _scene_codes(scene: Any, part: dict[str, Any]) -> Codes:
         return codes
     if scene.mask_flag_enums[0] == [MaskFlags.per_dataset]:
         return Codes(np.where(scene.read_masks(1, **part) > 0, codes.values.astype(np.int32), IGNORE))
-    return replace(codes, nodata=scene.nodata)
+    palette = palette_of(scene).ravel().tolist() if has_palette(scene) else None
+    return replace(codes, palette=palette, nodata=scene.nodata)
 
 
 def _decode(path: str) -> Codes:

@@ -75,7 +75,7 @@ def scene_header(path: str, driver: Any) -> Header:
         named = count > 1 and all(names) and len(set(names)) == count
         colours = tuple(meaning.name for meaning in scene.colorinterp[:3])
         if not named:
-            names = RGB if _has_palette(scene) else usual_bands(count)
+            names = RGB if has_palette(scene) else usual_bands(count)
         if not named and count >= 3 and sorted(colours) == sorted(RGB):
             names = (*colours, *names[3:])
         return Header(
@@ -121,7 +121,7 @@ def read_scene(paths: Sequence[str], header: Header, window: Window | None, noda
                     missing = _USUAL_NODATA
                 if missing is not None:
                     blank.append((missing, pixels == missing))
-                bands.append(_in_colour(scene, pixels[0]) if _has_palette(scene) else pixels)
+                bands.append(palette_of(scene).T[:, pixels[0]] if has_palette(scene) else pixels)
     pixels = np.concatenate(bands) if len(bands) > 1 else bands[0]
     if blank:
         checks.append(~missing_pixels(np.concatenate([equal for _, equal in blank]), blank[0][0]))
@@ -151,13 +151,14 @@ def _open_pages(stack: ExitStack, path: str, driver: str | None) -> list[Any]:
     return [page for page in pages if page.shape == scene.shape and page.count == 1]
 
 
-def _has_palette(scene: Any) -> bool:
+def has_palette(scene: Any) -> bool:
     return bool(scene.colorinterp[0] == ColorInterp.palette and scene.dtypes[0] == "uint8")
 
 
-def _in_colour(scene: Any, indices: np.ndarray) -> np.ndarray:
+def palette_of(scene: Any) -> np.ndarray:
+    """N×3: red, green and blue of each index."""
     palette = scene.colormap(1)
-    return np.array([palette[index][:3] for index in range(len(palette))], np.uint8).T[:, indices]
+    return np.array([palette[index][:3] for index in range(len(palette))], np.uint8)
 
 
 def _last_band_is_transparency(scene: Any) -> bool:

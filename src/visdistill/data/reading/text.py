@@ -14,8 +14,9 @@ from visdistill.structures import Size
 
 
 def read_text(path: str) -> str:
+    """UTF-8 or UTF-16, told apart as `json` does it. Nothing in a file says which code page it is in."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = Path(path).read_text(encoding=json.detect_encoding(_start(path, 4)))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
@@ -24,7 +25,7 @@ def read_text(path: str) -> str:
 
 
 def read_json(path: str) -> Any:
-    return json.loads(Path(path).read_bytes())
+    return json.loads(read_text(path))
 
 
 def tidy(text: object) -> str:
@@ -90,10 +91,13 @@ def mentions(path: str, *words: str) -> bool:
 
 def head(path: str) -> str:
     """The start of a file, only good for telling its kind."""
+    start = _start(path, 4096)
+    return start.decode(json.detect_encoding(start), errors="ignore").replace("\r", "\n")
+
+
+def _start(path: str, length: int) -> bytes:
     with Path(path).open("rb") as file:
-        return (
-            file.read(4096).replace(b"\0", b"").decode(errors="ignore").lstrip("\ufeff").replace("\r", "\n")
-        )
+        return file.read(length)
 
 
 def is_set(flag: object) -> bool:
