@@ -91,10 +91,14 @@ class PerPixelTask(Task):
 
 def _blocks(card: ModelCard, window: Size | None, size: Size) -> Iterator[tuple[Window, list[Window]]]:
     """The blocks of an image, each with its tiles; no tiles for an image that is held whole."""
-    if within(size, card.max_side) != size or (not window and math.prod(size) <= LARGEST_WHOLE_IMAGE):
+    # The limits are on what the network works on, which for a guide is the enlarged image.
+    zoom = card.options.get("magnification", 1)
+    fits = math.prod(size) * zoom**2 <= LARGEST_WHOLE_IMAGE
+    if within(size, card.max_side) != size or (fits and not window):
         yield Window(0, 0, *size), []
         return
-    tile = window or (max(card.input_size[0], _SMALLEST_TILE), max(card.input_size[1], _SMALLEST_TILE))
+    least = round(_SMALLEST_TILE / zoom)
+    tile = window or (max(card.input_size[0], least), max(card.input_size[1], least))
     for block in tiling.blocks(size, len(card.classes) + 2 * len(card.bands)):
         yield block, tiling.tiles_over(block, size, tile)
 

@@ -3,7 +3,6 @@
 import os
 
 import torch
-from torch import nn
 
 from visdistill import ranks
 from visdistill.errors import UserError
@@ -80,6 +79,6 @@ def _has_fast_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def _is_compute_bound(model: nn.Module) -> bool:
+def _is_compute_bound(model: Model) -> bool:
     """bf16 speeds up wide dense layers. Depthwise and narrow ones spend the gain on conversions."""
-    return sum(parameter.numel() for parameter in model.parameters()) > 8_000_000
+    return model.parameter_count > 8_000_000
