@@ -12,8 +12,9 @@ from tests.commands.shortcuts import distill, log_of
 from visdistill.config.recipe import BUILT_IN, read_recipe
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# `remote-sensing` needs a fourth band: see test_scenes.py.
-USES = [(name, task) for name in BUILT_IN if name != "remote-sensing" for task in read_recipe(name).tasks]
+# These need a fourth band or a guided teacher: see test_scenes.py and test_guide.py.
+ELSEWHERE = ("remote-sensing", "guide", "guide-logits")
+USES = [(name, task) for name in BUILT_IN if name not in ELSEWHERE for task in read_recipe(name).tasks]
 
 
 @pytest.mark.parametrize(("name", "task"), USES)

@@ -103,7 +103,7 @@ class DistillSettings(Training):
     teacher_scales: Scales = (1.0,)
     """Average the teacher's answers at these magnifications: 1,1.5 (segmentation)."""
     recipe: RecipeText = Recipe(terms=[])
-    """A name from `visdistill recipes`, or a YAML file. By task."""
+    """A name from `visdistill recipes`, or a YAML file. By task, teacher and data."""
     class_map: ClassMap = {}
     """Your class=the teacher's, where the names differ: pedestrian=person,vehicle=car,vehicle=bus."""
     unlabelled: Folder | None = None
@@ -123,6 +123,10 @@ class DistillSettings(Training):
         if isinstance(names := values["teacher"], list | tuple) and names:
             return values | {"teacher": names[0], "co_teachers": names[1:]}
         return {"co_teachers": []} | values  # So that one --teacher replaces all those of a file.
+
+    @property
+    def averages_answers(self) -> bool:
+        return bool(self.co_teachers) or self.teacher_flip or self.teacher_scales != (1,)
 
     def teachers(self) -> dict[str, str]:
         return {teacher_key(index): name for index, name in enumerate([self.teacher, *self.co_teachers])}

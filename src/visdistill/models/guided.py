@@ -18,6 +18,8 @@ from visdistill.models.resizing import nearest_multiple, resize
 from visdistill.structures import Size
 
 DECODER_WIDTH = 128
+GUIDE_FEATURES = "encoder.semantics"
+"""The path of the guide's last features, which it learned to keep under flips and crops."""
 
 _BLOCKS = (5, 8, 11)
 _WIDTH = 192

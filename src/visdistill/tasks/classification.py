@@ -47,7 +47,6 @@ class Classification(WholeImageTask):
             "teacher": "resnet50",
             "student": "mobilenetv3_small_100",
             "students": list(ENCODERS_BEST_FIRST),
-            "recipe": "classification",
             "size": with_area((1, 1), max(side, 64) ** 2),
             "batch_size": 128 if gpu else 32,
             "steps": 20_000 if gpu else 1000,

@@ -44,7 +44,6 @@ class Detection(WholeImageTask):
             "teacher": "fcos/resnet50_coco",
             "student": "fcos/mobilenetv3_large_100",
             "students": [f"fcos/{name}" for name in ENCODERS_BEST_FIRST],
-            "recipe": "detection",
             "size": with_area(size, min(max(math.prod(size), 128**2), (640 if gpu else 256) ** 2)),
             "batch_size": 16 if gpu else 8,
             "steps": 20_000 if gpu else 800,

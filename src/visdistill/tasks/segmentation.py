@@ -44,19 +44,24 @@ class Segmentation(PerPixelTask):
         max_side = None if data.scenes else 2048 if gpu else 640
         size = within(typical_size(data), max_side)
         return {
-            "teacher": "mobile/resnet50",
+            "teacher": "guided/resnet50" if gpu else "guided/mobilenetv3_large_100",
             "student": "mobile/mobilenetv3_large_100",
             "students": [f"mobile/{name}" for name in ENCODERS_BEST_FIRST],
-            "recipe": "segmentation",
             "size": with_area(size, min(math.prod(size), 512 * 1024 if gpu else 256**2)),
             "max_side": max_side,
             "batch_size": 8,
             "steps": 40_000 if gpu else 1400,
-            "teacher_steps": {"gpu": 30_000, "cpu": 1000, "slow_cpu": 400}[hardware],
+            "teacher_steps": {"gpu": 30_000, "cpu": 700, "slow_cpu": 300}[hardware],
             "learning_rate": 5e-3,
             "encoder_learning_rate": 1.5e-3,
             "augmentation": {"zoom": (0.7, 1.5), "colour": 0.8, "overhead": data.scenes},
         }
+
+    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool) -> str:
+        if not teacher.startswith("guided/"):
+            return self.name
+        # A teacher that a CPU tuned for some minutes says nothing on labelled images that the labels do not.
+        return "guide-logits" if needs_answers or hardware == "gpu" else "guide"
 
     def working_size(self, size: Size, view: Size, max_side: int | None) -> Size:
         return within(size, max_side)

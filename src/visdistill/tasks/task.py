@@ -84,6 +84,10 @@ class Task(ABC):
         `steps` and `teacher_steps` stand for the epochs; `students` are the candidates under a budget.
         """
 
+    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool) -> str:
+        """For a teacher of this architecture. Unlabelled images and averaged teachers need its answers."""
+        return self.name
+
     @abstractmethod
     def working_size(self, size: Size, view: Size, max_side: int | None) -> Size:
         """The size at which an image is held for drawing views of size `view`."""

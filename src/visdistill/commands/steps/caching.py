@@ -15,6 +15,7 @@ from visdistill.errors import UserError
 from visdistill.fingerprints import digest
 from visdistill.models.ensemble import members_of
 from visdistill.models.folder import weights_fingerprint
+from visdistill.models.guided import GUIDE_FEATURES
 from visdistill.models.model import Model
 from visdistill.training.batches import Batches
 
@@ -53,8 +54,8 @@ def _offers(
     job: Job[DistillSettings], batches: Batches, distiller: Distiller, store: Store
 ) -> Iterator[Batches]:
     settings, steps = job.settings, job.steps(job.settings.epochs)
-    # Features do not follow a flip or a zoom as logits do, and take gigabytes as views: only on request.
-    if settings.cache == "auto" and distiller.needs_features:
+    # A CNN's features do not follow a flip or a zoom as logits do, and take gigabytes: only on request.
+    if settings.cache == "auto" and not set(distiller.needed) <= {"logits", GUIDE_FEATURES}:
         return
     example = distiller.teach(batches.view(0).images.to(job.device))
     warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade

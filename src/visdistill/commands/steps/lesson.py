@@ -112,7 +112,7 @@ def distillation(job: Job[DistillSettings], student: Model, teacher: Model) -> L
 
 def _folded(settings: DistillSettings, teacher: Model, layers: list[Layer]) -> FrozenTeacher:
     members = [fold_batch_norm(member, {layer.source for layer in layers}) for member in members_of(teacher)]
-    if len(members) == 1 and not settings.teacher_flip and settings.teacher_scales == (1,):
+    if not settings.averages_answers:
         return FrozenTeacher(members[0], layers)
     return AveragedTeacher(Ensemble(members, settings.teacher_flip, settings.teacher_scales), layers)
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from visdistill import ranks
-from visdistill.commands.steps.building import build
+from visdistill.commands.steps.building import build, is_model_folder
 from visdistill.commands.steps.choosing import choose_student
 from visdistill.commands.steps.frozen_plan import read_plan, require_same
 from visdistill.commands.steps.inputs import fingerprints
@@ -28,6 +28,7 @@ from visdistill.config.settings import (
 from visdistill.data.catalog import Catalog, Item
 from visdistill.data.windows import tiles
 from visdistill.errors import UserError
+from visdistill.models.folder import read_card
 from visdistill.models.model import Model
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Task
@@ -65,6 +66,10 @@ def plan(
     labelled, unlabelled = _training_items(data, task, settings)
     if not frozen:
         defaults: dict[str, Any] = task.defaults(data, hardware_of(device)) | {"task": task.name}
+        if isinstance(settings, DistillSettings):
+            teacher = _architecture(modules.get("teacher", settings.teacher or defaults["teacher"]))
+            needs_answers = bool(unlabelled) or settings.averages_answers
+            defaults["recipe"] = task.default_recipe(teacher, hardware_of(device), needs_answers)
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
     _require_suitable(settings, task)
@@ -100,6 +105,12 @@ def _without_modules(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
         return f"module:{type(value).__name__}"
 
     return {key: named(key, value) for key, value in options.items() if value is not None}, modules
+
+
+def _architecture(spec: str | nn.Module) -> str:
+    if isinstance(spec, nn.Module):
+        return spec.card.architecture if isinstance(spec, Model) else ""
+    return read_card(Path(spec)).architecture if is_model_folder(spec) else spec
 
 
 def _require_suitable(settings: Training, task: Task) -> None:

@@ -1,4 +1,4 @@
-description: The default for segmentation; logits only, so the teacher runs once for each image.
+description: Logits only, so it suits any pair of models; the default for a teacher that is not `guided`.
 tasks: [segmentation]
 terms:
   - {loss: pixel_kd, weight: 1, temperature: 2}  # each pixel's class probabilities

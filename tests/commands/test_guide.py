@@ -1,0 +1,51 @@
+"""The default recipe follows the teacher and the data, and a guided teacher's features are cached."""
+
+from functools import partial
+
+import pytest
+import timm
+import yaml
+
+import visdistill
+from tests.commands.conftest import QUICK
+from tests.commands.shortcuts import distill, log_of
+
+LOGITS = {"pixel_kd", "dist"}
+
+
+@pytest.fixture(scope="module")
+def guided(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guided")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timm, "create_model", partial(timm.create_model, embed_dim=12, num_heads=2))
+        data = prepared("segmentation").data
+        visdistill.train(data, folder, model="guided/tiny", weights="none", **QUICK | {"epochs": 0.5})
+        yield folder
+
+
+@pytest.mark.parametrize(
+    ("options", "recipe", "terms"),
+    [
+        ({}, "guide", {"hint"}),
+        ({"label_fraction": 0.5}, "guide-logits", {"hint", *LOGITS}),
+        ({"teacher_flip": True}, "guide-logits", {"hint", *LOGITS}),
+    ],
+)
+def test_logits_teach_only_where_they_can_add_to_the_labels(
+    streets, guided, tmp_path, options, recipe, terms
+):
+    assert distill(streets, tmp_path, teacher=guided, epochs=1, **options).recipe == recipe
+    first = log_of(tmp_path)[0]
+    assert first["terms"].keys() == {"task", *terms}
+    assert all(first["shares"][name] > 0 for name in terms)
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["cache"] == "warp"
+
+
+def test_a_loaded_teacher_gets_the_recipe_of_its_folder(streets, guided, tmp_path):
+    assert distill(streets, tmp_path, teacher=visdistill.load(guided), epochs=0.5).recipe == "guide"
+
+
+def test_another_teacher_teaches_by_its_logits(streets, tmp_path):
+    assert distill(streets, tmp_path, epochs=0.5).recipe == "segmentation"
+    with pytest.raises(visdistill.UserError, match=r"no layer 'encoder\.semantics'"):
+        distill(streets, tmp_path / "other", recipe="guide")
