@@ -9,6 +9,7 @@ from visdistill.commands.steps.building import build
 from visdistill.commands.steps.fitting import fit
 from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson, distillation, supervised
+from visdistill.models.model import Model
 from visdistill.training.evaluation import spread
 
 _BATCHES_IN_A_SAMPLE = 4
@@ -17,7 +18,9 @@ _BATCHES_IN_A_SAMPLE = 4
 def train(match: Match, mode: str, clock: Clock) -> None:
     """`mode` is `alone`, or a setting of `--cache`."""
     job = match.job(mode, cache="off" if mode == "alone" else mode)
-    lesson = _lesson(job, mode)
+    # `distill` holds the teacher to the end, for scoring, so it counts as memory.
+    teacher = None if mode == "alone" else build(job, "teacher").eval()
+    lesson = _lesson(job, teacher)
     clock.record.steps, clock.record.setting = lesson.steps, _setting(job, lesson)
     views = lesson.cache.views if lesson.cache else 0
     if not match.whole:
@@ -29,17 +32,17 @@ def train(match: Match, mode: str, clock: Clock) -> None:
             del lesson
             gc.collect()
             job = _sample_of(job)
-            lesson = _lesson(job, mode)
+            lesson = _lesson(job, teacher)
     _attach(clock, lesson, views)
     clock.start(job.workers)
     fit(job, lesson, job.out, mode)
 
 
-def _lesson(job: Job, mode: str) -> Lesson:
+def _lesson(job: Job, teacher: Model | None) -> Lesson:
     student = build(job, "student")
-    if mode == "alone":
+    if teacher is None:
         return supervised(job, student, job.settings.epochs)
-    return distillation(job, student, build(job, "teacher").eval())
+    return distillation(job, student, teacher)
 
 
 def _sample_of(job: Job) -> Job:

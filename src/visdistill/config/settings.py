@@ -113,7 +113,7 @@ class DistillSettings(Training):
     cache_dir: Folder | None = None
     """Default: inside --out. Runs can share one."""
     views: PositiveFloat | None = None
-    """Augmented views of each image in the `views` cache. Default: a third of the epochs."""
+    """Views of each image in the `views` cache. Default: a third of the epochs; for detection a quarter."""
 
     @model_validator(mode="before")
     @classmethod

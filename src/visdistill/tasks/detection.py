@@ -35,6 +35,7 @@ class Detection(WholeImageTask):
     ready_size = (384, 384)
     gauge = Gauge(box_rows, box_drift, budget=1.0, drift_a_point=4)
     output_term = MappingProxyType({"loss": "box_kd", "confidence": 0.5})
+    epochs_a_view = 4
     outputs = Detections._fields
     raw_outputs = ("boxes", "class_scores")
 

@@ -74,6 +74,8 @@ class Task(ABC):
     """Which of a predictor's `flip`, `scales` and `window` the task can use."""
     blends: bool = False
     """Whether the labels of two blended images can be blended too."""
+    epochs_a_view: int = 3
+    """How often the `views` cache repeats each view by default."""
     dense: bool = False
     """Whether labels and logits are maps, which can be cut into tiles and warped."""
 

@@ -19,8 +19,6 @@ from visdistill.models.guided import GUIDE_FEATURES
 from visdistill.models.model import Model
 from visdistill.training.batches import Batches
 
-_EPOCHS_A_VIEW = 3
-
 
 def with_teacher(
     job: Job[DistillSettings], batches: Batches, distiller: Distiller, teacher: Model
@@ -70,7 +68,7 @@ def _offers(
     # Fewer views than one for each image, labelled or not, would hide images from the student.
     extra_rows = batches.extra_rows * job.parts
     unlabelled_pass = math.ceil(len(job.unlabelled) / extra_rows) if extra_rows else 0
-    wanted = job.steps(settings.views or settings.epochs / _EPOCHS_A_VIEW)
+    wanted = job.steps(settings.views or settings.epochs / job.task.epochs_a_view)
     views = min(max(wanted, job.steps(1), unlabelled_pass), steps)
     if settings.cache == "views" or views < steps:
         repeating = replace(batches, repeated=views * job.parts)

@@ -36,8 +36,7 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
         say(f"{label}: already trained in {folder}.")
         load_weights(lesson.model.net, read_checkpoint(folder / WEIGHTS_FILE), folder)
     else:
-        with keeping_freed_memory() if job.device.type == "cpu" else nullcontext():
-            record = _train(job, lesson, folder, label)
+        record = _train(job, lesson, folder, label)
         ranks.on_main(lambda: write_json(folder / FINISHED, record))
     ranks.on_main(lambda: (folder / checkpoint.FILE_NAME).unlink(missing_ok=True))
     lesson.batches.pool.release()
@@ -46,18 +45,21 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
 
 
 def _train(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> dict[str, float]:
+    keeping = keeping_freed_memory if job.device.type == "cpu" else nullcontext
     started = time.monotonic()
-    if lesson.cache:
-        lesson.cache.fill(lesson.teach, job.workers)
+    # A block of its own, whose end hands the teacher's memory back.
+    with keeping():
+        lesson.fill_cache(job.workers)
     filling = time.monotonic() - started
-    log = trainer_for(job, lesson).fit(
-        lesson.batches,
-        folder,
-        label=label,
-        workers=job.workers,
-        checkpoint_seconds=job.settings.checkpoint_seconds,
-        review=Review(job, lesson, label),
-    )
+    with keeping():
+        log = trainer_for(job, lesson).fit(
+            lesson.batches,
+            folder,
+            label=label,
+            workers=job.workers,
+            checkpoint_seconds=job.settings.checkpoint_seconds,
+            review=Review(job, lesson, label),
+        )
     return {
         "steps": lesson.steps,
         "seconds": filling + log.seconds,

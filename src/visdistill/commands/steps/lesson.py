@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from visdistill.commands.steps.caching import with_teacher
 from visdistill.commands.steps.job import Job
@@ -47,6 +47,12 @@ class Lesson:
 
     def teach(self, images: Tensor) -> Signals:
         return self.distiller.teach(images.to(self.model.mean.device))
+
+    def fill_cache(self, workers: int) -> None:
+        """Also frees the folded teacher, on a GPU too: from now on only its layers' names are read."""
+        if self.cache and self.distiller.teacher:
+            self.cache.fill(self.teach, workers)
+            self.distiller.teacher = FrozenTeacher(nn.Identity(), self.distiller.teacher.layers)
 
     def describe(self) -> list[str]:
         teacher = (
