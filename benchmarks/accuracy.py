@@ -11,19 +11,19 @@ from pathlib import Path
 from machine import print_table
 
 import visdistill
-from visdistill.models.folder import read_card
+from visdistill.data.opening import open_data
 
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("teacher", type=Path, help="a model folder")
+    parser.add_argument("teacher", help="a trained model, as for `distill`")
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=float, help="default: that of `distill`")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings of `distill`")
     arguments = parser.parse_args()
-    task = read_card(arguments.teacher).task
+    task = open_data(arguments.data).task
     cache, limit = "warp" if task == "segmentation" else "views", 1.5 if task == "detection" else 0.5
     options = {"teacher": arguments.teacher, "epochs": arguments.epochs, "cache_dir": arguments.out / "cache"}
     options |= dict(setting.split("=", 1) for setting in arguments.set)
