@@ -110,10 +110,12 @@ def check(
     *,
     json: Json = False,
     out: Annotated[Path | None, Parameter(help="A folder for a contact sheet with the labels drawn.")] = None,
-    task: TaskName | None = None,
-    unlabelled: Path | None = None,
+    task: Annotated[TaskName | None, Parameter(help="Only needed where the files allow two tasks.")] = None,
+    unlabelled: Annotated[
+        Path | None, Parameter(help="A folder of images without labels, to check too.")
+    ] = None,
 ) -> None:
-    """Read every file; show what was found and what is wrong. Exits 0 if training can go ahead."""
+    """Read every file; show what was found and what is wrong. Exits with 1 if there is an error."""
     found = visdistill.check(data, out, task=task, unlabelled=unlabelled)
     if json:
         print(json_text.dumps(found, indent=2))
@@ -147,15 +149,17 @@ def eval(
     **options: Any,
 ) -> None:
     """Score a model or an ONNX file."""
+    from visdistill.reporting.wording import class_metric_name, metric_name
+
     scores = visdistill.eval(model, data, split=split, trust=trust, **options)
     if json:
         print(json_text.dumps(scores.as_json(), indent=2))
         return
     table(
-        ("class", scores.metric),
+        ("class", class_metric_name(scores.metric)),
         ((name, "absent" if v is None else f"{v:.1f}") for name, v in scores.per_class.items()),
     )
-    print(f"{scores.metric} on {scores.details['split']}: {scores.score:.2f}")
+    print(f"{metric_name(scores.metric)} on {scores.details['split']}: {scores.score:.2f}")
 
 
 @command(Inference)
@@ -242,14 +246,15 @@ def _show_check(found: dict[str, Any]) -> None:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
-    say(f"Task: {found['task']}\nLayout: {found['layout']}\nBands: {', '.join(found['band_names'])}")
+    say(f"Task: {found['task']}\nLayout: {found['layout']}")
     say(f"Images: {counted(found['splits'] | {'unlabelled': found['unlabelled']})}")
-    say(f"Commonest sizes: {counted(found['sizes'])}")
-    total = max(1, sum(found["class_counts"].values()))
-    table(
-        ("class", "count", "share"),
-        ((name, f"{n:,}", f"{n / total:.1%}") for name, n in found["class_counts"].items()),
-    )
+    if found["sizes"]:
+        say(f"Bands: {', '.join(found['band_names'])}\nCommonest sizes, HxW: {counted(found['sizes'])}")
+    if total := sum(found["class_counts"].values()):
+        table(
+            ("class", "count", "share"),
+            ((name, f"{n:,}", f"{n / total:.1%}") for name, n in found["class_counts"].items()),
+        )
     for note in found["notes"]:
         say(note)
     for problem in found["problems"]:

@@ -65,7 +65,8 @@ def track(items: Iterable[T], label: str, total: int, done: int = 0) -> Iterator
             yield item
             progress.advance(bar)
             now = time.monotonic()
-            if not _console.is_terminal and now - last_line > _SECONDS_BETWEEN_LOG_LINES:
+            due = now - last_line > _SECONDS_BETWEEN_LOG_LINES and done + count < total
+            if due and not _console.is_terminal:
                 left = timedelta(seconds=round((now - started) / count * (total - done - count)))
                 say(f"{label}: {done + count}/{total}, {left} left")
                 last_line = now

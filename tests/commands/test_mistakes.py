@@ -39,6 +39,36 @@ def test_a_bad_option_is_named_and_leaves_the_folder_usable(streets, tmp_path, o
     assert not (tmp_path / "config.yaml").exists()
 
 
+def test_a_misspelt_model_folder_is_not_taken_for_a_head(streets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(streets.teacher, "runs/first/student")
+    with pytest.raises(UserError, match=r"does not exist. Did you mean runs.first.student"):
+        visdistill.eval("runs/first/studnet", streets.data)
+
+
+@pytest.mark.parametrize("out", [".", "predicted"])
+def test_predictions_among_unlabelled_images_are_not_learned_from(streets, tmp_path, out):
+    data = shutil.copytree(streets.data, tmp_path / "data")
+    photos = data / "unlabelled"
+    photos.mkdir(exist_ok=True)
+    Image.new("RGB", (80, 64), "teal").save(photos / "a.jpg")
+    visdistill.predict(streets.teacher, photos, photos / out)
+    assert visdistill.check(data)["unlabelled"] == 1
+    assert visdistill.check(streets.data, unlabelled=photos)["unlabelled"] == 1
+    again = visdistill.predict(streets.teacher, photos, tmp_path / "again", overlays=False)
+    assert [path.name for path in again.rglob("*.png")] == ["a.png"]
+
+
+def test_export_with_a_teacher_checks_the_data_once_and_leaves_no_workshop(streets, tmp_path, capsys):
+    data = shutil.copytree(streets.data, tmp_path / "data")
+    (data / "classes.txt").unlink()
+    visdistill.train(data, tmp_path / "model", model="tiny", **QUICK)
+    capsys.readouterr()
+    visdistill.export(tmp_path / "model", data, tmp_path / "out", teacher=tmp_path / "model")
+    assert capsys.readouterr().err.count("called by their mask values") == 1
+    assert not (tmp_path / "out" / ".qat").exists()
+
+
 def test_a_folder_is_never_taken_over_by_another_run(streets, tmp_path):
     data = shutil.copytree(streets.data, tmp_path / "data")
     visdistill.train(data, tmp_path / "out", model="tiny", **QUICK)

@@ -33,5 +33,5 @@ def test_the_shell_scripts_train_and_test(streets, tmp_path):
     settings = {"env": os.environ | {"PATH": path, "TEACHER": "tiny_wide", "STUDENT": "tiny"}, "text": True}
     subprocess.check_call([EXAMPLES / "train.sh", streets.data, tmp_path, "--epochs", "1"], **settings)
     arguments = tmp_path / "student", streets.data, streets.data / "images/val", tmp_path / "masks"
-    assert subprocess.check_output([EXAMPLES / "test.sh", *arguments], **settings).startswith("miou on val: ")
+    assert subprocess.check_output([EXAMPLES / "test.sh", *arguments], **settings).startswith("mIoU on val: ")
     assert len(list((tmp_path / "masks").glob("*.png"))) == 8

@@ -161,4 +161,8 @@ def test_a_swamping_term_reaches_the_results(streets, tmp_path):
     [(1, [4, 3, 2, 1], "--unlabelled"), (9, [4, 3, 2, 1], "--epochs"), (9, [4, 2, 2, 2], "larger --student")],
 )
 def test_the_shortfall_has_the_remedy_of_its_cause(training_gap, losses, remedy):
-    assert remedy in diagnosis._shortfall(10, training_gap, losses)
+    assert remedy in diagnosis._shortfall(10, training_gap, losses, steps=1000)
+
+
+def test_a_short_run_whose_loss_is_level_is_not_blamed_on_the_student():
+    assert "--epochs" in diagnosis._shortfall(10, 9, [4, 2, 2, 2], steps=55)

@@ -94,7 +94,7 @@ def test_one_map_serves_splits_with_different_values(tmp_path):
     picture(tmp_path / "masks/val/0.png", stripes([20, 95]))
     catalog = clean(tmp_path)
     assert first(catalog, "val").target.unique().tolist() == [1, 2]
-    assert any("'10' is absent" in note for note in catalog.notes)
+    assert any("No validation image has the class '10'" in note for note in catalog.notes)
 
 
 def test_a_value_without_a_name_is_an_error(tmp_path):

@@ -145,7 +145,7 @@ def test_an_exported_segmenter_takes_other_sizes():
         ("segmentation", "resnet50.a1_in1", "resnet50.a1_in1k"),
         ("segmentation", "torchvision:deeplab_resnet50", "deeplabv3_resnet50"),
         ("classification", "unet/resnet50", "takes no head"),
-        ("classification", "./nowhere", "no model.json"),
+        ("classification", "./nowhere", "does not exist"),
     ],
 )
 def test_a_wrong_name_gets_advice(task, spec, message):

@@ -23,7 +23,7 @@ def check(
     task: TaskName | None = None,
     unlabelled: str | Path | None = None,
 ) -> dict[str, Any]:
-    """What `check --json` prints. `usable` says whether training can go ahead; `out` gets a contact sheet."""
+    """What `check --json` prints. `usable` says that there is no error; `out` gets a contact sheet."""
     folder = None if out is None else Path(out)
     found = open_data(
         as_source(data),

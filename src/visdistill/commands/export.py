@@ -21,6 +21,7 @@ from visdistill.config.export_settings import ExportSettings
 from visdistill.config.reading import validate
 from visdistill.config.settings import DistillSettings
 from visdistill.console import say
+from visdistill.data.catalog import Catalog
 from visdistill.errors import UserError
 from visdistill.models.folder import WEIGHTS_FILE
 from visdistill.models.model import Model
@@ -78,7 +79,7 @@ def export(
         tutor = (
             None
             if teacher is None or data is None
-            else tutor_for(opened, teacher, data, out, settings, trust)
+            else tutor_for(opened, teacher, data, out, settings, trust, catalog)
         )
         (out / BILL_FILE).unlink(missing_ok=True)  # It would describe other files.
         shipped = write_files(opened, catalog, out, settings, tutor if tunable else None, raw)
@@ -99,13 +100,19 @@ def export(
 
 
 def tutor_for(
-    model: Model, teacher: ModelSpec, data: Data, out: Path, settings: ExportSettings, trust: Sequence[str]
+    model: Model,
+    teacher: ModelSpec,
+    data: Data,
+    out: Path,
+    settings: ExportSettings,
+    trust: Sequence[str],
+    checked: Catalog | None = None,
 ) -> Tutor:
     """The teacher, with the job that `distill` would plan for a model of this size."""
     card = model.card
     options: dict[str, Any] = {"task": card.task, "size": card.input_size, "max_side": card.max_side}
     options |= {"teacher": teacher, "device": settings.device}
-    job = plan(DistillSettings, data, out / WORKSHOP, None, trust, options)
+    job = plan(DistillSettings, data, out / WORKSHOP, None, trust, options, checked)
     job.settings = job.settings.model_copy(
         update={"max_side": card.max_side, "class_map": settings.class_map}
     )

@@ -18,7 +18,7 @@ from visdistill.commands.steps.loading import (
     quickened,
     reusing_memory,
 )
-from visdistill.commands.steps.own_outputs import replacing_own, written_before
+from visdistill.commands.steps.own_outputs import replacing_own
 from visdistill.console import say
 from visdistill.data.drawing import draw, to_picture
 from visdistill.data.images import ImageItem
@@ -55,11 +55,7 @@ def predict(
     settings, source, out = inference_settings(options), Path(input), Path(out)
     opened = open_without_data(model, settings, trust)
     task = TASKS[opened.card.task]
-    # An earlier call's output may lie inside the input folder.
-    earlier = written_before(out) if source.is_dir() else set()
-    items = [item for item in images_for([opened], source) if item.path.resolve() not in earlier]
-    if not items:
-        raise UserError(f"{source} holds nothing but earlier predictions.")
+    items = images_for([opened], source)
     if not opened.card.eight_bit:
         for item in spread(items, _SCALE_CHECKS):
             _require_same_scale(item, task, opened.card)
@@ -71,7 +67,7 @@ def predict(
     # Closing waits for the threads, so that nothing is written after a failure has been recorded.
     with replacing_own(out, task.files(items, out) + pictures), reusing_memory(items), closing(pieces):
         task.write(pieces, predictor, out, label_ids)
-    say(f"Wrote the predictions for {len(items):,} images to {out}.")
+    say(f"Wrote the predictions for {len(items):,} image{'s' * (len(items) > 1)} to {out}.")
     return out
 
 

@@ -14,7 +14,9 @@ BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("recipes
 
 class Recipe(Schema):
     name: str = "custom"
+    """What the plan and the report call it."""
     description: str = ""
+    """What it is for."""
     tasks: list[TaskName] = ["classification", "segmentation", "detection"]
     """The tasks that it suits."""
     terms: list[dict[str, Any]]

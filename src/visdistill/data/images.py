@@ -11,6 +11,7 @@ from visdistill.data.catalog import Item, Sample
 from visdistill.data.checking.bands import Bands
 from visdistill.data.finding.band_files import join_bands
 from visdistill.data.finding.files import File, absolute, walk
+from visdistill.data.finding.outputs import without_predictions
 from visdistill.data.items import unlabelled_sample
 from visdistill.data.reading.header import Header, blaming
 from visdistill.errors import UserError
@@ -70,10 +71,14 @@ def find_images(path: Path | str, bands: Bands | None = None, nodata: float | No
     path = Path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")
-    if path.is_dir():
-        files = join_bands([file for file in walk(path) if file.is_image])
-    else:
-        files = [File(absolute(path), path.name)]
-    if not files:
-        raise UserError(f"{path} holds no JPEG, PNG, TIFF or other images. Give a folder that does.")
+    files = photos_in(path) if path.is_dir() else [File(absolute(path), path.name)]
     return [ImageItem(file, bands, nodata) for file in files]
+
+
+def photos_in(folder: Path) -> list[File]:
+    images = [file for file in walk(folder) if file.is_image]
+    if not images:
+        raise UserError(f"{folder} holds no images. Give a folder of JPEG, PNG, TIFF or other images.")
+    if not (photos := without_predictions(images)):
+        raise UserError(f"{folder} holds nothing but earlier predictions. Give the images themselves.")
+    return join_bands(photos)

@@ -16,9 +16,11 @@ from visdistill.data.finding.class_lists import ClassList
 from visdistill.data.finding.files import File, absolute, walk
 from visdistill.data.finding.folder import Folder
 from visdistill.data.finding.listing import list_source
+from visdistill.data.finding.outputs import without_predictions
 from visdistill.data.finding.settings import Settings
 from visdistill.data.finding.split_lists import apply_split_lists
 from visdistill.data.formats.recognition import recognise
+from visdistill.data.images import photos_in
 from visdistill.data.reading.text import listing
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
@@ -52,7 +54,7 @@ def open_data(
     apply_split_lists(draft, folder)
     _drop_repeats(draft)
     _note_extra_bands(draft, folder)
-    _add_unlabelled(draft, [*join_bands(folder.unlabelled), *extra])
+    _add_unlabelled(draft, [*join_bands(without_predictions(folder.unlabelled)), *extra])
     given = folder.classes or _classes_beside(folder, draft)
     surveyed = survey(draft, folder.settings, memo, threads=True)
     catalog = assemble(draft, surveyed, folder.settings, given, str(source))
@@ -112,9 +114,7 @@ def _classes_beside(folder: Folder, draft: Draft) -> ClassList | None:
 def _unlabelled_files(folder: Path) -> list[File]:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give a folder of unlabelled images.")
-    if not (files := [file for file in walk(folder) if file.is_image]):
-        raise UserError(f"{folder} holds no images. Give a folder of unlabelled images.")
-    return [replace(file, name=f"{Path(absolute(folder)).name}/{file.name}") for file in join_bands(files)]
+    return [replace(file, name=f"{Path(absolute(folder)).name}/{file.name}") for file in photos_in(folder)]
 
 
 def _add_unlabelled(draft: Draft, files: list[File]) -> None:

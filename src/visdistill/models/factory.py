@@ -46,11 +46,15 @@ def _is_folder(spec: str | Path) -> bool:
     path = Path(spec)
     if path.is_file():
         raise UserError(
-            f"{path} is a file. To train or teach, name a model folder, or name the architecture and give a "
-            "checkpoint as --weights (--teacher-weights, --student-weights)."
+            f"{path} is a file. Give a model folder, or name the architecture and give a checkpoint as "
+            "--weights (--teacher-weights, --student-weights). An .onnx file cannot train or teach."
         )
+    # Only a name with a prefix such as `hf:` has more than the one slash after its head.
+    is_path = (
+        path.is_absolute() or str(spec).startswith(".") or (len(path.parts) > 2 and ":" not in str(spec))
+    )
     # An output folder that happens to be called `resnet50` does not hide the encoder while it holds no model.
-    return (path / CARD_FILE).is_file() or path.is_absolute() or str(spec).startswith(".")
+    return (path / CARD_FILE).is_file() or is_path
 
 
 def _create(spec: str | nn.Module, draft: ModelCard, weights: Weights, keep_head: bool) -> Model:

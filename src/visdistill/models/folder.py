@@ -23,6 +23,8 @@ from visdistill.models.request import Request
 WEIGHTS_FILE = "model.safetensors"
 CARD_FILE = "model.json"
 
+_FOLDERS_OFFERED = 5
+
 
 def save_model(model: Model, folder: str | Path) -> None:
     folder = Path(folder)
@@ -85,13 +87,14 @@ def _trusted_spec(folder: Path, card: ModelCard, trust: Sequence[str]) -> str:
 def read_card(folder: Path) -> ModelCard:
     path = folder / CARD_FILE
     if not path.is_file():
-        inside = sorted(str(card.parent) for card in folder.glob(f"*/{CARD_FILE}"))
+        exists = folder.exists()
+        cards = (folder if exists else folder.parent).glob(f"*/{CARD_FILE}")
+        near = sorted(str(card.parent) for card in cards)[:_FOLDERS_OFFERED]
         remedy = (
-            f"Did you mean {' or '.join(inside)}?"
-            if inside
-            else "Give a folder that `train` or `distill` wrote."
+            f"Did you mean {' or '.join(near)}?" if near else "Give a folder that `train` or `distill` wrote."
         )
-        raise UserError(f"{folder} is no model folder: it has no {CARD_FILE}. {remedy}")
+        cause = f"it has no {CARD_FILE}" if exists else "it does not exist"
+        raise UserError(f"{folder} is no model folder: {cause}. {remedy}")
     return parse_card(path.read_bytes(), path)
 
 

@@ -65,6 +65,8 @@ def parameters(count: float | None) -> str:
 def file_size(size: float | None) -> str:
     if size is None:
         return MISSING
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 

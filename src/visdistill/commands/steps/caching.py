@@ -17,6 +17,7 @@ from visdistill.models.ensemble import members_of
 from visdistill.models.folder import weights_fingerprint
 from visdistill.models.guided import GUIDE_FEATURES
 from visdistill.models.model import Model
+from visdistill.reporting.wording import file_size
 from visdistill.training.batches import Batches
 
 
@@ -42,7 +43,7 @@ def with_teacher(
             return cached
         if asked != "auto":
             raise UserError(
-                f"The `{asked}` cache needs {cached.cache.bytes / 2**30:.1f} GiB, more than half of the free "
+                f"The `{asked}` cache needs {file_size(cached.cache.bytes)}, more than half of the free "
                 f"disk at {store.folder.parent}. Use another --cache-dir, fewer --views, or --cache off."
             )
     return replace(batches, live_teacher=True)

@@ -9,6 +9,7 @@ from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson
 from visdistill.console import warn
 from visdistill.models.model import Model
+from visdistill.reporting.wording import metric_name
 from visdistill.structures import Scores
 from visdistill.tasks.task import Predictor
 from visdistill.training import log
@@ -43,17 +44,17 @@ def of_plan(lesson: Lesson, teacher: Model) -> list[str]:
 
 def of_teacher(job: Job[Any], teacher: Scores, baseline: Scores | None = None) -> list[str]:
     """What speaks against this teacher, before distilling."""
-    chance, found = job.task.chance(job.data), []
+    chance, metric, found = job.task.chance(job.data), metric_name(teacher.metric), []
     remedy = "try more --teacher-epochs, a larger --teacher, or several."
     if teacher.score <= min(_NEAR_CHANCE * chance, chance + 10):
         found.append(
-            f"The teacher scores {teacher.score:.1f} {teacher.metric}, which is near chance. Likely causes: "
+            f"The teacher scores {teacher.score:.1f} {metric}, which is near chance. Likely causes: "
             "untrained or wrong weights, another class order, or other bands or normalisation than it "
             "learned with."
         )
     elif baseline and teacher.score < baseline.score + _USEFUL_LEAD:
         found.append(
-            f"The teacher ({teacher.score:.1f} {teacher.metric}) is "
+            f"The teacher ({teacher.score:.1f} {metric}) is "
             f"{'no' if teacher.score <= baseline.score else 'hardly'} better than the baseline "
             f"({baseline.score:.1f}), so it has little to teach. It is likely under-trained or too small: "
             + remedy
@@ -72,7 +73,8 @@ def of_student(
         return during
     images = spread(job.labelled, _TRIAL_IMAGES)
     teacher, student = (evaluate(job.task, predictors[role], images).score for role in ("teacher", "student"))
-    return during + _said([_shortfall(gap, teacher - student, [line["terms"]["task"] for line in lines])])
+    losses = [line["terms"]["task"] for line in lines]
+    return during + _said([_shortfall(gap, teacher - student, losses, job.steps(job.settings.epochs))])
 
 
 def gradient_shares(folder: Path) -> dict[str, float]:
@@ -81,15 +83,18 @@ def gradient_shares(folder: Path) -> dict[str, float]:
     return {name: fmean(shares[name] for shares in measured) for name in next(iter(measured), ())}
 
 
-def _shortfall(gap: float, training_gap: float, losses: list[float]) -> str:
+def _shortfall(gap: float, training_gap: float, losses: list[float], steps: int) -> str:
     behind = f"The student is {gap:.1f} points behind its teacher"
     if training_gap < gap / 2:
         return (
             f"{behind} on new images, but keeps up with it on the training images. It needs more images, and "
-            "they need no labels: give --unlabelled."
+            "they need no labels: add them with --unlabelled."
         )
     quarter = max(1, len(losses) // 4)
     behind += f", and {training_gap:.1f} on the training images"
+    # The learning rate decays to nothing, so even the shortest run's loss levels off.
+    if steps < _FEWEST_STEPS:
+        return f"{behind}. After only {steps:,} steps it is under-trained: raise --epochs."
     if len(losses) < 4 or fmean(losses[-quarter:]) < _STILL_FALLING * fmean(losses[-2 * quarter : -quarter]):
         return f"{behind}. Its loss was still falling, so it is under-trained: raise --epochs."
     return (

@@ -21,6 +21,7 @@ from visdistill.models.detection import Detector, inherit
 from visdistill.models.ensemble import Ensemble, members_of
 from visdistill.models.folding import fold_batch_norm
 from visdistill.models.model import Model
+from visdistill.reporting.wording import file_size
 from visdistill.structures import IGNORE, Signals
 from visdistill.training.batches import Batches, Cache
 
@@ -55,9 +56,7 @@ class Lesson:
             self.distiller.teacher = FrozenTeacher(nn.Identity(), self.distiller.teacher.layers)
 
     def describe(self) -> list[str]:
-        teacher = (
-            f"`{self.cache_mode}` cache of {self.cache.bytes / 2**20:,.0f} MiB" if self.cache else "live"
-        )
+        teacher = f"`{self.cache_mode}` cache of {file_size(self.cache.bytes)}" if self.cache else "live"
         return [*self.distiller.describe(), f"Teacher: {teacher}"]
 
 

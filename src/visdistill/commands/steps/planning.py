@@ -45,8 +45,12 @@ def plan(
     config: str | Path | None,
     trust: Sequence[str],
     options: dict[str, Any],
+    checked: Catalog | None = None,
 ) -> Job[S]:
-    """A new plan, or the one that `out` holds if the arguments agree with it."""
+    """A new plan, or the one that `out` holds if the arguments agree with it.
+
+    `checked` is the `source`, if the caller has opened it already.
+    """
     options, modules = _without_modules(options)
     given = given_settings(schema, config, options)
     frozen, frozen_inputs = read_plan(out, schema)
@@ -58,7 +62,7 @@ def plan(
 
     device, name = choose_device(settings.device), data_name(source)
     extra = getattr(settings, "unlabelled", None)
-    data = ranks.main_first(lambda: open_usable(source, settings.task, extra, out))
+    data = checked or ranks.main_first(lambda: open_usable(source, settings.task, extra, out))
     for split in ("train", "val"):
         if not data.splits.get(split):
             raise UserError(f"{name} has no labelled images for `{split}`. Training needs both splits.")

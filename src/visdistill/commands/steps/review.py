@@ -12,6 +12,7 @@ from visdistill.data.views.batch import Batch
 from visdistill.distillation import health
 from visdistill.distillation.layers.taps import evaluating
 from visdistill.errors import UserError
+from visdistill.reporting.wording import metric_name
 from visdistill.training.evaluation import evaluate, spread
 from visdistill.training.loop import inputs
 
@@ -45,8 +46,8 @@ class Review:
         with evaluating(model):
             scores = evaluate(self.job.task, predictor_for(model), self.items)
         say(
-            f"{self.label}: step {done} of {steps}, {scores.metric} {scores.score:.1f} on "
-            f"{len(self.items)} images"
+            f"{self.label}: step {done} of {steps}, {metric_name(scores.metric)} {scores.score:.1f} on "
+            f"{len(self.items)} val images"
         )
         self.score = scores.score
         return scores.score

@@ -13,6 +13,7 @@ from visdistill.data.catalog import Item
 from visdistill.errors import UserError, suggest
 from visdistill.models.ensemble import Ensemble
 from visdistill.models.model import Model
+from visdistill.reporting.wording import metric_name
 from visdistill.training.evaluation import evaluate, spread
 
 _TRIAL_IMAGES = 100
@@ -114,7 +115,7 @@ def _fits(job: Job[DistillSettings], teacher: Model) -> bool:
     scores = evaluate(job.task, predictor_for(teacher, job.data), spread(job.labelled, _TRIAL_IMAGES))
     ready = scores.score >= job.task.ready_score
     say(
-        f"The teacher knows these classes, and scores {scores.score:.1f} {scores.metric} on training images: "
-        f"{'it teaches as it is' if ready else 'it will be fine-tuned'}."
+        f"The teacher knows these classes, and scores {scores.score:.1f} {metric_name(scores.metric)} on "
+        f"training images: {'it teaches as it is' if ready else 'it will be fine-tuned'}."
     )
     return ready

@@ -99,7 +99,10 @@ def _is_usable(draft: Draft, entry: Entry, found: Findings, bands: Bands) -> boo
     try:
         bands.channels(header)
     except UserError as error:
-        (draft.warn if entry.split == UNLABELLED else draft.error)(entry.name, str(error))
+        if entry.split == UNLABELLED:
+            draft.warn(entry.name, f"{error} Until then it is left out.")
+        else:
+            draft.error(entry.name, str(error))
         return False
     return True
 

@@ -85,12 +85,15 @@ def report_gaps(
         draft.warn(source, "There are no training images, so this data serves for evaluation only.")
         return
     if not splits["val"] and not cut:
-        draft.warn(source, "There are too few images or groups to hold any out for validation. Add more.")
-    if absent := [name for index, name in enumerate(names) if index not in present["train"]]:
         draft.warn(
-            source, f"No training image has the class {listing(map(repr, absent))}, so it cannot be learned."
+            source,
+            "There are too few images or groups to hold any out for validation. Add more, to train.",
         )
+    if absent := [name for index, name in enumerate(names) if index not in present["train"]]:
+        draft.warn(source, f"No training image has {_named(absent)}, which therefore cannot be learned.")
     if splits["val"] and (unscored := [names[index] for index in sorted(present["train"] - present["val"])]):
-        draft.notes.append(
-            f"The class {listing(map(repr, unscored))} is absent from validation, and is not scored."
-        )
+        draft.notes.append(f"No validation image has {_named(unscored)}, which therefore cannot be scored.")
+
+
+def _named(classes: list[str]) -> str:
+    return f"the class{'es' * (len(classes) > 1)} {listing(map(repr, classes))}"

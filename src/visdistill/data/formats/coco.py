@@ -33,7 +33,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     draft.task = task or ("segmentation" if masks and not boxes else "detection")
     if task is None and boxes and masks:
         draft.notes.append(
-            "The annotations have boxes and masks. The boxes are used, unless the task is segmentation."
+            "There are boxes and masks. The boxes are used. For the masks, give --task segmentation."
         )
     # Training comes first, so that its ids are the ones that predictions use.
     for file, document in sorted(documents, key=lambda pair: split_of_annotations(pair[0]) != "train"):

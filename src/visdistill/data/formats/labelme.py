@@ -44,10 +44,10 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
     if task is None and kinds == {"rectangle"}:
         draft.task = "detection"
         draft.notes.append(
-            "All shapes are rectangles. They are used as boxes, unless the task is segmentation."
+            "All shapes are rectangles, and are used as boxes. For masks, give --task segmentation."
         )
     elif task is None:
-        draft.notes.append("The shapes are used as masks, unless the task is detection.")
+        draft.notes.append("The shapes are used as masks. For boxes, give --task detection.")
     for entry, outlines in found:
         if draft.task == "detection":
             entry.label = Objects([Box(name, bounds_of(ring)) for name, ring in outlines])

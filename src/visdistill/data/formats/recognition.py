@@ -58,7 +58,7 @@ def recognise(folder: Folder, task: TaskName | None) -> Draft:
                 )
             if task is None and draft.task == "detection" and _has_masks(folder):
                 draft.notes.append(
-                    "There are boxes and masks. The boxes are used, unless the task is segmentation."
+                    "There are boxes and masks. The boxes are used. For the masks, give --task segmentation."
                 )
             return draft
     if unclear:

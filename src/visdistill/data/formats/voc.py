@@ -35,7 +35,9 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
         if all(re.fullmatch(r"20[01][0-9]_[0-9]{6}", file.stem) for file in masks):
             draft.usual_classes = ClassList("Pascal VOC", _CLASSES.split())
         if documents:
-            draft.notes.append("There are masks and boxes. The masks are used, unless the task is detection.")
+            draft.notes.append(
+                "There are masks and boxes. The masks are used. For the boxes, give --task detection."
+            )
         return draft
     return _read_boxes(folder, documents) if documents else None
 

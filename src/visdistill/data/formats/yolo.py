@@ -38,7 +38,7 @@ def read(folder: Folder, task: TaskName | None) -> Draft | None:
         return None
     if only_polygons:
         draft.task = task or "segmentation"
-        draft.notes += [] if task else ["The polygons are used as masks, unless the task is detection."]
+        draft.notes += [] if task else ["The polygons are used as masks. For boxes, give --task detection."]
     empty, images = _backgrounds(draft, [image for image, _ in pairs], images)
     for entry, rows in [*found, *((Entry(file.name, file.source, None, file.split), []) for file in empty)]:
         if draft.task == "segmentation":

@@ -33,6 +33,8 @@ class Augmentation(BaseModel):
     colour: Probability = 0.0
     """Chance of brightness, contrast and saturation jitter."""
     colour_strength: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    """Largest relative change of brightness, contrast and saturation."""
     cutout: Probability = 0.0
     """Chance that one square is blanked; its labels stay."""
     cutout_side: PositiveInt = 32
+    """Side of the blanked square, in pixels."""
