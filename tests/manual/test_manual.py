@@ -128,6 +128,14 @@ def test_the_links_lead_somewhere():
     assert [(page.name, target) for page, target in links if not (page.parent / target).exists()] == []
 
 
+def test_the_anchors_name_a_heading():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text(encoding="utf-8")):
+            text = (page.parent / name if name else page).read_text(encoding="utf-8")
+            headings = re.findall(r"(?m)^#+ (.*)", text.lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], page.name
+
+
 def test_the_page_of_settings_is_current():
     script = runpy.run_path(str(ROOT / "docs/make_configuration.py"))
     written = script["PAGE"].read_text(encoding="utf-8")
