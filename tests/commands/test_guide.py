@@ -9,6 +9,7 @@ import yaml
 import visdistill
 from tests.commands.conftest import QUICK
 from tests.commands.shortcuts import distill, log_of
+from visdistill.commands.steps import diagnosis
 
 LOGITS = {"pixel_kd", "dist"}
 
@@ -43,6 +44,19 @@ def test_logits_teach_only_where_they_can_add_to_the_labels(
 
 def test_a_loaded_teacher_gets_the_recipe_of_its_folder(streets, guided, tmp_path):
     assert distill(streets, tmp_path, teacher=visdistill.load(guided), epochs=0.5).recipe == "guide"
+
+
+@pytest.mark.parametrize(("recipe", "tuning_helps"), [("guide", False), ("guide-logits", True)])
+def test_a_weak_teacher_is_sent_to_train_only_if_its_training_teaches(
+    streets, guided, tmp_path, monkeypatch, recipe, tuning_helps
+):
+    monkeypatch.setattr(diagnosis, "_NEAR_CHANCE", 0)
+    monkeypatch.setattr(diagnosis, "_USEFUL_LEAD", 100)
+    options = QUICK | {"teacher": guided, "student": "tiny", "epochs": 0.5}
+    notes = visdistill.compare(streets.data, tmp_path, recipes=recipe, **options).notes
+    (finding,) = (note for note in notes if "better than the baseline" in note)
+    assert ("try more --teacher-epochs" in finding) == tuning_helps
+    assert ("--unlabelled" in finding) != tuning_helps
 
 
 def test_another_teacher_teaches_by_its_logits(streets, tmp_path):

@@ -153,7 +153,7 @@ def test_a_swamping_term_reaches_the_results(streets, tmp_path):
     results = distill(streets, tmp_path / "out", recipe=tmp_path / "loud.yaml", epochs=6)
     assert results.gradient_shares["pixel_kd"] > 0.9
     assert sum("swamps" in finding for finding in results.diagnosis) == 1
-    assert sum("only 24 steps" in finding for finding in results.diagnosis) == 1
+    assert sum("gets only 24 steps" in finding for finding in results.diagnosis) == 1
 
 
 @pytest.mark.parametrize(

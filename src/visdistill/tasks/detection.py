@@ -47,7 +47,7 @@ class Detection(WholeImageTask):
             "students": [f"fcos/{name}" for name in ENCODERS_BEST_FIRST],
             "size": with_area(size, min(max(math.prod(size), 128**2), (640 if gpu else 256) ** 2)),
             "batch_size": 16 if gpu else 8,
-            "steps": 20_000 if gpu else 800,
+            "steps": {"gpu": 20_000, "cpu": 800, "slow_cpu": 600}[hardware],
             "teacher_steps": {"gpu": 15_000, "cpu": 800, "slow_cpu": 300}[hardware],
             "learning_rate": 3e-3,
             "encoder_learning_rate": 1e-3,

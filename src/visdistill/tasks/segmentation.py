@@ -50,7 +50,7 @@ class Segmentation(PerPixelTask):
             "size": with_area(size, min(math.prod(size), 512 * 1024 if gpu else 256**2)),
             "max_side": max_side,
             "batch_size": 8,
-            "steps": 40_000 if gpu else 1400,
+            "steps": {"gpu": 40_000, "cpu": 1400, "slow_cpu": 1000}[hardware],
             "teacher_steps": {"gpu": 30_000, "cpu": 700, "slow_cpu": 300}[hardware],
             "learning_rate": 5e-3,
             "encoder_learning_rate": 1.5e-3,

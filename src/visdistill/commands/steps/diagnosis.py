@@ -42,10 +42,18 @@ def of_plan(lesson: Lesson, teacher: Model) -> list[str]:
     return _said(found)
 
 
-def of_teacher(job: Job[Any], teacher: Scores, baseline: Scores | None = None) -> list[str]:
+def of_teacher(
+    job: Job[Any], teacher: Scores, baseline: Scores | None = None, only_guide: bool = False
+) -> list[str]:
     """What speaks against this teacher, before distilling."""
     chance, metric, found = job.task.chance(job.data), metric_name(teacher.metric), []
-    remedy = "try more --teacher-epochs, a larger --teacher, or several."
+    advice = (
+        ". The student reads only its frozen DINOv2, which more --teacher-epochs would not change. To give "
+        "the teacher more to say, add images without labels with --unlabelled."
+        if only_guide
+        else ", so it has little to teach. It is likely under-trained or too small: try more "
+        "--teacher-epochs, a larger --teacher, or several."
+    )
     if teacher.score <= min(_NEAR_CHANCE * chance, chance + 10):
         found.append(
             f"The teacher scores {teacher.score:.1f} {metric}, which is near chance. Likely causes: "
@@ -56,8 +64,7 @@ def of_teacher(job: Job[Any], teacher: Scores, baseline: Scores | None = None) -
         found.append(
             f"The teacher ({teacher.score:.1f} {metric}) is "
             f"{'no' if teacher.score <= baseline.score else 'hardly'} better than the baseline "
-            f"({baseline.score:.1f}), so it has little to teach. It is likely under-trained or too small: "
-            + remedy
+            f"({baseline.score:.1f}){advice}"
         )
     return _said(found)
 

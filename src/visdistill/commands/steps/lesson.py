@@ -20,6 +20,7 @@ from visdistill.errors import UserError
 from visdistill.models.detection import Detector, inherit
 from visdistill.models.ensemble import Ensemble, members_of
 from visdistill.models.folding import fold_batch_norm
+from visdistill.models.guided import GUIDE_FEATURES
 from visdistill.models.model import Model
 from visdistill.reporting.wording import file_size
 from visdistill.structures import IGNORE, Signals
@@ -45,6 +46,11 @@ class Lesson:
     @property
     def cache_mode(self) -> str:
         return self.cache.mode if self.cache else "off"
+
+    @property
+    def reads_only_guide(self) -> bool:
+        """Then no fine-tuning of the teacher changes what the student learns."""
+        return set(self.distiller.needed) == {GUIDE_FEATURES}
 
     def teach(self, images: Tensor) -> Signals:
         return self.distiller.teach(images.to(self.model.mean.device))

@@ -43,6 +43,7 @@ class Study:
         self._members = teachers.recruited(job, teacher_labels or job.labelled)
         self.teacher = teachers.together([member.model for member in self._members])
         self.findings: list[str] = []
+        self._only_guide = False
 
     def plan(self, afterwards: float = 0, passes: int = 0) -> dict[str, Lesson]:
         """Fits the lengths to --minutes and tells the plan. Returns a preview of each recipe's lesson.
@@ -71,6 +72,7 @@ class Study:
         for folder, preview in previews.items():
             lines += [f"Recipe {self.recipes[folder].name}", *(f"  {line}" for line in preview.describe())]
         announce(job, lines, training + rest)
+        self._only_guide = all(preview.reads_only_guide for preview in previews.values())
         self.findings += diagnosis.of_plan(first, self.teacher)
         return previews
 
@@ -99,7 +101,9 @@ class Study:
         )
         if seed.evidence is self.evidence:
             scores = self.evidence.scores
-            self.findings += diagnosis.of_teacher(job, scores["teacher"], scores["baseline"])
+            self.findings += diagnosis.of_teacher(
+                job, scores["teacher"], scores["baseline"], self._only_guide
+            )
 
     def train_student(self, seed: Seed, folder: str) -> tuple[Lesson, float]:
         job = self._job_for(seed=seed.number, recipe=self.recipes[folder])
