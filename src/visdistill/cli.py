@@ -236,7 +236,14 @@ def report(
 
 @command()
 def animate(
-    run: Path, frames: Path, /, *, out: Path, max_frames: int = 100, device: str = "auto", trust: Trust = ()
+    run: Path,
+    frames: Path,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="The GIF to write.")],
+    max_frames: Annotated[int, Parameter(help="The most frames that the GIF holds.")] = 100,
+    device: str = "auto",
+    trust: Trust = (),
 ) -> None:
     """Write a GIF of input, baseline, student and teacher over a folder of frames."""
     visdistill.animate(run, frames, out, max_frames=max_frames, device=device, trust=trust)

@@ -91,6 +91,18 @@ def test_auto_keeps_features_out_of_the_warp_cache(streets, tmp_path):
         lesson_for(streets, tmp_path, cache="warp", augmentation={"degrade": 0.5})
 
 
+@pytest.mark.parametrize("term", [{"loss": "pixel_kd"}, {"loss": "hint", "layers": ["last"]}])
+def test_a_number_of_views_asks_for_that_cache(streets, tmp_path, term):
+    lesson = lesson_for(streets, tmp_path, recipe={"terms": [term]}, views=1)
+    assert (lesson.cache_mode, lesson.batches.repeated) == ("views", lesson.steps // 2)
+
+
+@pytest.mark.parametrize(("task", "repeats"), [("classification", 3), ("detection", 4)])
+def test_views_repeat_as_often_as_the_manual_says(prepared, tmp_path, task, repeats):
+    lesson = lesson_for(prepared(task), tmp_path, cache="views", epochs=12)
+    assert lesson.batches.repeated * repeats == lesson.steps
+
+
 def test_a_full_disk_means_a_live_teacher_or_an_error(streets, tmp_path, monkeypatch):
     monkeypatch.setattr("visdistill.distillation.cache.store.Store.room", lambda self: 100)
     assert lesson_for(streets, tmp_path).batches.live_teacher

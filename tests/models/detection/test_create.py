@@ -119,7 +119,6 @@ def test_a_transformers_detector_keeps_its_classes_and_scores(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["Detr", "ConditionalDetr"])
 def test_a_transformers_detector_is_fine_tuned(family, tmp_path):
-    pytest.importorskip("scipy")
     model = create_detector(tiny_detr(tmp_path, family=family), card(), True, False)
     assert (model.card.classes, model.trained) == (["red", "green"], False)
     assert learns(model)

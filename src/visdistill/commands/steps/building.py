@@ -63,11 +63,9 @@ def build(job: Job[Any], key: str, keep_head: bool = False) -> Model:
     """The job's `model`, `student` or `teacher` at its starting weights, which the seed decides."""
     settings, teacher = job.settings, key == "teacher"
     weights = getattr(settings, "weights" if key == "model" else f"{key}_weights")
-    size = (
-        max(job.task.ready_size, settings.size)
-        if keep_head and is_ready_made(job.spec(key), weights)
-        else settings.size
-    )
+    size = settings.size
+    if keep_head and is_ready_made(job.spec(key), weights):
+        size = max(job.task.ready_size[0], size[0]), max(job.task.ready_size[1], size[1])
     size, bands = (
         (settings.teacher_size or size, settings.teacher_bands) if teacher else (size, settings.bands)
     )

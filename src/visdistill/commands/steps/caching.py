@@ -54,7 +54,8 @@ def _offers(
 ) -> Iterator[Batches]:
     settings, steps = job.settings, job.steps(job.settings.epochs)
     # A CNN's features do not follow a flip or a zoom as logits do, and take gigabytes: only on request.
-    if settings.cache == "auto" and not set(distiller.needed) <= {"logits", GUIDE_FEATURES}:
+    unasked = settings.cache == "auto" and not settings.views
+    if unasked and not set(distiller.needed) <= {"logits", GUIDE_FEATURES}:
         return
     example = distiller.teach(batches.view(0).images.to(job.device))
     warpable = job.task.dense and distiller.warpable and not settings.augmentation.degrade
@@ -63,7 +64,7 @@ def _offers(
             "--cache warp is for a segmenter's logits and feature maps, without attention terms or "
             "`degrade`. Use --cache views, off or auto."
         )
-    if warpable and settings.cache != "views":
+    if warpable and (unasked or settings.cache == "warp"):
         yield replace(batches, cache=WarpCache(store, batches.pool, batches.size, example))
 
     # Fewer views than one for each image, labelled or not, would hide images from the student.

@@ -1,6 +1,5 @@
 """transformers' detectors, such as DETR, in which each query names one object."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -57,8 +56,6 @@ class QueryDetector(Detector):
             raise UserError(f"{name} can teach but not learn here. Fine-tune it with transformers first.")
         if known is not None and not torch.all(known):
             raise UserError(f"{name} cannot learn from boxes that cover only some classes. Drop box_kd.")
-        if find_spec("scipy") is None:
-            raise UserError(f"Training {name} needs SciPy, to match queries to objects: pip install scipy")
 
     def encoder(self) -> nn.Module:
         return getattr(self.net.base_model, "backbone", self.net.base_model)
