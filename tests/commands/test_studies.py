@@ -164,5 +164,13 @@ def test_the_shortfall_has_the_remedy_of_its_cause(training_gap, losses, remedy)
     assert remedy in diagnosis._shortfall(10, training_gap, losses, steps=1000)
 
 
+def test_a_student_with_unlabelled_images_is_not_judged_by_its_few_labels(streets, tmp_path, monkeypatch):
+    monkeypatch.setattr(diagnosis, "_USEFUL_LEAD", -100)
+    (finding,) = (
+        found for found in distill(streets, tmp_path, label_fraction=0.25).diagnosis if "behind" in found
+    )
+    assert "--epochs" in finding and "training images" not in finding
+
+
 def test_a_short_run_whose_loss_is_level_is_not_blamed_on_the_student():
     assert "--epochs" in diagnosis._shortfall(10, 9, [4, 2, 2, 2], steps=55)

@@ -78,10 +78,10 @@ def of_student(
     gap = scores["teacher"].score - scores["student"].score
     if gap < _USEFUL_LEAD:
         return during
-    images = spread(job.labelled, _TRIAL_IMAGES)
-    teacher, student = (evaluate(job.task, predictors[role], images).score for role in ("teacher", "student"))
+    # Beside unlabelled images the labelled ones are repeated so often that the student knows them by heart.
+    training_gap = None if job.unlabelled else _training_gap(job, predictors)
     losses = [line["terms"]["task"] for line in lines]
-    return during + _said([_shortfall(gap, teacher - student, losses, job.steps(job.settings.epochs))])
+    return during + _said([_shortfall(gap, training_gap, losses, job.steps(job.settings.epochs))])
 
 
 def gradient_shares(folder: Path) -> dict[str, float]:
@@ -90,15 +90,22 @@ def gradient_shares(folder: Path) -> dict[str, float]:
     return {name: fmean(shares[name] for shares in measured) for name in next(iter(measured), ())}
 
 
-def _shortfall(gap: float, training_gap: float, losses: list[float], steps: int) -> str:
+def _training_gap(job: Job[Any], predictors: dict[str, Predictor]) -> float:
+    images = spread(job.labelled, _TRIAL_IMAGES)
+    teacher, student = (evaluate(job.task, predictors[role], images).score for role in ("teacher", "student"))
+    return teacher - student
+
+
+def _shortfall(gap: float, training_gap: float | None, losses: list[float], steps: int) -> str:
     behind = f"The student is {gap:.1f} points behind its teacher"
-    if training_gap < gap / 2:
+    if training_gap is not None and training_gap < gap / 2:
         return (
             f"{behind} on new images, but keeps up with it on the training images. It needs more images, and "
             "they need no labels: add them with --unlabelled."
         )
     quarter = max(1, len(losses) // 4)
-    behind += f", and {training_gap:.1f} on the training images"
+    if training_gap is not None:
+        behind += f", and {training_gap:.1f} on the training images"
     # The learning rate decays to nothing, so even the shortest run's loss levels off.
     if steps < _FEWEST_STEPS:
         return f"{behind}. After only {steps:,} steps it is under-trained: raise --epochs."
