@@ -18,7 +18,6 @@ from visdistill.models.model import Model
 from visdistill.models.resizing import resize
 from visdistill.structures import Detections
 from visdistill.tasks import TASKS
-from visdistill.tasks.sizes import within
 from visdistill.training.hardware import choose_device, place
 
 
@@ -56,7 +55,7 @@ def _at_working_size(run: Callable[[Tensor], Any], card: ModelCard, images: Tens
     if images.ndim != 4:
         return run(images)
     height, width = images.shape[2:]
-    size = within((height, width), card.max_side) if TASKS[card.task].dense else card.input_size
+    size = TASKS[card.task].inference_size((height, width), card)
     if size == (height, width):
         return run(images)
     # Only a CPU resizes bytes, and nothing resizes other whole numbers.

@@ -61,6 +61,9 @@ class PerPixelTask(Task):
                 mask = mask if sample.valid is None else mask.where(sample.valid, IGNORE)
                 yield Piece(part.item, part.block, sample, mask)
 
+    def inference_size(self, size: Size, card: ModelCard) -> Size:
+        return within(size, card.max_side)
+
     def example(self, item: Item, card: ModelCard) -> Tensor:
         _, tiles = next(_blocks(card, None, item.size))
         image = item.read(tiles[0] if tiles else None).image

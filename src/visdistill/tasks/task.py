@@ -86,9 +86,13 @@ class Task(ABC):
         `steps` and `teacher_steps` stand for the epochs; `students` are the candidates under a budget.
         """
 
-    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool) -> str:
+    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool, pretrained: bool) -> str:
         """For a teacher of this architecture. Unlabelled images and averaged teachers need its answers."""
         return self.name
+
+    def inference_size(self, size: Size, card: ModelCard) -> Size:
+        """The size at which the model answers for an image of this size."""
+        return card.input_size
 
     @abstractmethod
     def working_size(self, size: Size, view: Size, max_side: int | None) -> Size:

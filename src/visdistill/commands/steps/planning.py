@@ -73,12 +73,8 @@ def plan(
         if isinstance(settings, DistillSettings):
             teacher = _architecture(modules.get("teacher", settings.teacher or defaults["teacher"]))
             needs_answers = bool(unlabelled) or settings.averages_answers
-            # A frozen guide with random weights has nothing to teach, however well the rest is trained.
-            defaults["recipe"] = (
-                task.name
-                if settings.teacher_weights == "none"
-                else task.default_recipe(teacher, hardware_of(device), needs_answers)
-            )
+            pretrained = settings.teacher_weights != "none"
+            defaults["recipe"] = task.default_recipe(teacher, hardware_of(device), needs_answers, pretrained)
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
     _require_suitable(settings, task)

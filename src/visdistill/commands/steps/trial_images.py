@@ -81,9 +81,7 @@ def _first(items: list[Item], card: ModelCard, pixels: int, usable: Callable[[Sa
     for item in items:
         if usable(item.read()):
             chosen.append(item)
-            pixels -= math.prod(
-                within(item.size, card.max_side) if TASKS[card.task].dense else card.input_size
-            )
+            pixels -= math.prod(TASKS[card.task].inference_size(item.size, card))
         if len(chosen) >= _IMAGES[pixels > 0]:
             break
     return chosen
