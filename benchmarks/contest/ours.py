@@ -11,6 +11,7 @@ from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson, distillation, supervised
 from visdistill.models.model import Model
 from visdistill.training.evaluation import spread
+from visdistill.training.loop import Trainer
 
 _BATCHES_IN_A_SAMPLE = 4
 
@@ -26,8 +27,7 @@ def train(match: Match, mode: str, clock: Clock) -> None:
     if not match.whole:
         # As after the first epoch. The whole run would hold these images, so they count as memory.
         pool = lesson.batches.pool
-        for index in range(len(pool)):
-            pool[index]
+        pool.preload(max(1, job.workers))
         if lesson.cache:
             del lesson
             gc.collect()
@@ -62,7 +62,8 @@ def _attach(clock: Clock, lesson: Lesson, views: float) -> None:
         clock.stepped()
 
     lesson.distiller.advance = advance_and_tell
-    lesson.distiller.register_forward_pre_hook(lambda *_: clock.fed())
+    step = Trainer.step  # Not a hook on the distiller, which a replayed step does not call.
+    Trainer.step = lambda *arguments: (clock.fed(), step(*arguments))[1]
     if cache := lesson.cache:
         fill = cache.fill
 

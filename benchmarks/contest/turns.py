@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from machine import peak_gib
@@ -17,7 +17,7 @@ class Turn(NamedTuple):
     seconds: float
     steps: int
     waiting: float
-    """The seconds between the end of a step and the next one's forward pass."""
+    """The seconds between the end of a step and the start of the next, on a GPU as the GPU sees them."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Clock:
         self._wait_for_turn()
 
     def fed(self) -> None:
-        self._waiting += time.perf_counter() - self._last_step
+        self._gaps.append((self._last_step, self._mark()))
 
     def stepped(self) -> None:
         self._steps += 1
@@ -71,14 +71,14 @@ class Clock:
             self._uncounted -= 1
             self._restart_count()
         elif time.perf_counter() - self._counted_from >= self._seconds:
-            self.record.turns.append(Turn(self.now() - self._counted_from, self._steps, self._waiting))
+            self._count_turn(self.now())
             self.record.elapsed += self.now() - self._turn_started
             self._wait_for_turn()
-        self._last_step = time.perf_counter()
+        self._last_step, self._last_seconds = self._mark(), time.perf_counter()
 
     def finish(self) -> None:
         if self._steps:
-            self.record.turns.append(Turn(self._last_step - self._counted_from, self._steps, self._waiting))
+            self._count_turn(self._last_seconds)
         self.record.elapsed += self.now() - self._turn_started
         self.record.finished = True
         self._send()
@@ -87,6 +87,19 @@ class Clock:
         if self._device.startswith("cuda"):
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
+
+    def _mark(self) -> Any:
+        """A GPU has its own time, as it may still be at work while the host waits for a batch."""
+        if not self._device.startswith("cuda"):
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _count_turn(self, end: float) -> None:
+        self.now()
+        waiting = sum(b - a if isinstance(a, float) else a.elapsed_time(b) / 1000 for a, b in self._gaps)
+        self.record.turns.append(Turn(end - self._counted_from, self._steps, waiting))
 
     def _send(self) -> None:
         on_gpu = self._device.startswith("cuda")
@@ -100,10 +113,10 @@ class Clock:
             raise _Over
         self._uncounted = max(self._uncounted, self._prefetched)
         self._restart_count()
-        self._turn_started = self._last_step = self._counted_from
+        self._turn_started, self._last_step = self._counted_from, self._mark()
 
     def _restart_count(self) -> None:
-        self._counted_from, self._steps, self._waiting = self.now(), 0, 0.0
+        self._counted_from, self._steps, self._gaps = self.now(), 0, []
 
 
 def race(
@@ -143,7 +156,7 @@ def race(
 
 
 def _enter(train: Callable[[Clock], None], pipe: Connection, device: str, warm_up: int) -> None:
-    if device.startswith("cuda"):
+    if sys.platform == "linux":
         # A spawned process would spawn its loaders too, which is not how either tool runs on Linux.
         multiprocessing.set_start_method("fork", force=True)
     clock = Clock(pipe, device, warm_up)

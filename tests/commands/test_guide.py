@@ -10,6 +10,7 @@ import visdistill
 from tests.commands.conftest import QUICK
 from tests.commands.shortcuts import distill, log_of
 from visdistill.commands.steps import diagnosis
+from visdistill.models.dinov2 import create_dinov2
 
 LOGITS = {"pixel_kd", "dist"}
 
@@ -19,8 +20,9 @@ def guided(prepared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("guided")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timm, "create_model", partial(timm.create_model, embed_dim=12, num_heads=2))
+        patch.setattr("visdistill.models.guided.create_dinov2", lambda pretrained: create_dinov2(False))
         data = prepared("segmentation").data
-        visdistill.train(data, folder, model="guided/tiny", weights="none", **QUICK | {"epochs": 0.5})
+        visdistill.train(data, folder, model="guided/tiny", **QUICK | {"epochs": 0.5})
         yield folder
 
 
@@ -44,6 +46,13 @@ def test_logits_teach_only_where_they_can_add_to_the_labels(
 
 def test_a_loaded_teacher_gets_the_recipe_of_its_folder(streets, guided, tmp_path):
     assert distill(streets, tmp_path, teacher=visdistill.load(guided), epochs=0.5).recipe == "guide"
+
+
+def test_a_saved_teacher_remembers_that_its_guide_is_random(streets, guided, tmp_path):
+    brief = QUICK | {"epochs": 0.5}
+    visdistill.train(streets.data, tmp_path / "first", model="guided/tiny", weights="none", **brief)
+    visdistill.train(streets.data, tmp_path / "further", model=tmp_path / "first", **brief)
+    assert distill(streets, tmp_path / "out", teacher=tmp_path / "further", **brief).recipe == "segmentation"
 
 
 @pytest.mark.parametrize(("recipe", "tuning_helps"), [("guide", False), ("guide-logits", True)])

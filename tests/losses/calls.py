@@ -12,19 +12,19 @@ def rows(maps):
 
 
 def row_labels(maps):
-    return torch.arange(len(rows(maps))) % CLASSES
+    return torch.arange(len(rows(maps)), device=maps.device) % CLASSES
 
 
 def halves(maps):
     """B×H×W labels: class 0 on the left, class 1 on the right."""
     batch, _, height, width = maps.shape
-    return (torch.arange(width) >= width // 2).long().expand(batch, height, width)
+    return (torch.arange(width, device=maps.device) >= width // 2).long().expand(batch, height, width)
 
 
 def seeded(make, like):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(1)
-        return make().eval().to(torch.promote_types(like.dtype, torch.float32))
+        return make().eval().to(like.device, torch.promote_types(like.dtype, torch.float32))
 
 
 def critic(like):
@@ -37,7 +37,7 @@ def mgd(s, t):
 
 
 def fgd(s, t):
-    boxes = [torch.tensor([[4.0, 4.0, 20.0, 12.0]])] * len(s)
+    boxes = [torch.tensor([[4.0, 4.0, 20.0, 12.0]], device=s.device)] * len(s)
     return seeded(lambda: losses.FGD(CLASSES, CLASSES), s)(s, t, boxes, (32, 48))
 
 

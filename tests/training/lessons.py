@@ -24,6 +24,7 @@ TINY = {
     "device": "cpu",
     "precision": "fp32",
 }
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 on_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="it forks, signals or names the loopback device"
 )

@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
-from tests.training.lessons import lesson_for, outcome, train
+from tests.training.lessons import lesson_for, needs_cuda, outcome, train
 from visdistill import UserError, ranks, workers
 from visdistill.commands.steps.fitting import trainer_for
 from visdistill.training import feed, memory
@@ -22,7 +22,6 @@ from visdistill.training.joint_norm import joint_statistics
 from visdistill.training.optimiser import Optimisation
 
 TASKS = ["segmentation", "classification", "detection"]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
@@ -139,6 +138,28 @@ def test_a_gpu_trains_with_workers_and_a_cpu_continues(data_of, tmp_path, task, 
         train(data_of(task), tmp_path, lambda step: 1 / (15 - step), device="cuda", workers=2, **options)
     train(data_of(task), tmp_path, **options)
     assert [line[0] for line in outcome(tmp_path)[1]] == list(range(1, 17))
+
+
+@needs_cuda
+@pytest.mark.parametrize("task", TASKS)
+def test_a_step_through_nccl_gives_the_plain_gradients(data_of, tmp_path, monkeypatch, task):
+    """NCCL allows one process on a GPU, so that one is made to take the path of several."""
+
+    def gradients(processes):
+        job, lesson = lesson_for(data_of(task), tmp_path, cache="off", device="cuda")
+        with monkeypatch.context() as patch:
+            patch.setattr(ranks, "world_size", lambda: processes)
+            trainer = trainer_for(job, lesson)
+        with ranks._setting("pooled", processes > 1), torch.backends.cudnn.flags(True, allow_tf32=False):
+            trainer.step(lesson.batches[0], 0)
+        return [weight.grad for weight in lesson.distiller.parameters()]
+
+    plain = gradients(1)
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", f"file://{tmp_path}/at", rank=0, world_size=1)
+    try:
+        torch.testing.assert_close(gradients(2), plain, atol=1e-3, rtol=1e-2)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_each_process_takes_the_gpu_of_its_local_rank(monkeypatch):

@@ -12,6 +12,7 @@ from visdistill.models.bands import pick_bands
 from visdistill.models.card import ModelCard
 from visdistill.models.custom import PASSED, is_own_code, looks_trained
 from visdistill.models.folder import CARD_FILE, load_model
+from visdistill.models.guided import RANDOM_GUIDE, has_taught_guide
 from visdistill.models.model import Model
 from visdistill.models.request import Request
 from visdistill.models.tiny import TINY_ENCODERS
@@ -39,6 +40,8 @@ def create_model(
         model = _reuse(load_model(spec, trust), card, chosen, keep_head)
     else:
         model = _create(str(spec) if isinstance(spec, Path) else spec, card, chosen, keep_head)
+    if chosen.random and has_taught_guide(model.card.architecture, model.card.options):
+        model.card = model.card.model_copy(update={"options": model.card.options | {RANDOM_GUIDE: True}})
     return chosen.load_into(model, keep_head).train()
 
 

@@ -5,7 +5,8 @@ as much as running it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +21,16 @@ from visdistill.structures import Size
 DECODER_WIDTH = 128
 GUIDE_FEATURES = "encoder.semantics"
 """The path of the guide's last features, which it learned to keep under flips and crops."""
+RANDOM_GUIDE = "random_guide"
+"""An option of the card, set if the guide started from random weights. Being frozen, it keeps them."""
 
 _BLOCKS = (5, 8, 11)
 _WIDTH = 192
 _LEAST_SIDE = 16 * PATCH
+
+
+def has_taught_guide(architecture: str, options: Mapping[str, Any]) -> bool:
+    return architecture.startswith("guided/") and not options.get(RANDOM_GUIDE)
 
 
 def default_magnification(crop: Size) -> float:

@@ -29,7 +29,7 @@ def _create_guided(head: str, name: str, request: Request) -> Model:
     encoder = guided.GuidedEncoder(own, card.bands, request.pretrained, magnification)
     net = mobile.MobileSegmenter(encoder, len(card.classes), width)
     options = {"width": width, "magnification": magnification, "size_multiple": 32, **own.options}
-    card = request.describe(f"{head}/{name}", options)
+    card = request.describe(f"{head}/{name}", card.options | options)
     # The guide's statistics, as it cannot adapt to others.
     return Model(net, with_normalisation(card, IMAGENET_MEAN, IMAGENET_STD))
 

@@ -57,9 +57,8 @@ class Segmentation(PerPixelTask):
             "augmentation": {"zoom": (0.7, 1.5), "colour": 0.8, "overhead": data.scenes},
         }
 
-    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool, pretrained: bool) -> str:
-        # A frozen guide with random weights has nothing to teach, however well the rest is trained.
-        if not (pretrained and teacher.startswith("guided/")):
+    def default_recipe(self, guided: bool, hardware: Hardware, needs_answers: bool) -> str:
+        if not guided:
             return self.name
         # A teacher that a CPU tuned for some minutes says nothing on labelled images that the labels do not.
         return "guide-logits" if needs_answers or hardware == "gpu" else "guide"

@@ -86,8 +86,8 @@ class Task(ABC):
         `steps` and `teacher_steps` stand for the epochs; `students` are the candidates under a budget.
         """
 
-    def default_recipe(self, teacher: str, hardware: Hardware, needs_answers: bool, pretrained: bool) -> str:
-        """For a teacher of this architecture. Unlabelled images and averaged teachers need its answers."""
+    def default_recipe(self, guided: bool, hardware: Hardware, needs_answers: bool) -> str:
+        """For a teacher with or without a guide. Unlabelled images and averaged teachers need its answers."""
         return self.name
 
     def inference_size(self, size: Size, card: ModelCard) -> Size:

@@ -1,6 +1,7 @@
 """Training one model into its folder, once."""
 
 import json
+import multiprocessing
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -47,6 +48,8 @@ def fit(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> float:
 def _train(job: Job[Training], lesson: Lesson, folder: Path, label: str) -> dict[str, float]:
     keeping = keeping_freed_memory if job.device.type == "cpu" else nullcontext
     started = time.monotonic()
+    if job.workers and multiprocessing.get_start_method() == "fork":
+        lesson.batches.pool.preload(job.workers)
     # A block of its own, whose end hands the teacher's memory back.
     with keeping():
         lesson.fill_cache(job.workers)
@@ -81,7 +84,7 @@ def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
         settings.clip,
         job.parts,
     )
-    return Trainer(lesson.model, lesson.distiller, optimisation)
+    return Trainer(lesson.model, lesson.distiller, optimisation, not settings.activation_checkpointing)
 
 
 def _encoder_rate(settings: Training, model: Model) -> float:

@@ -145,7 +145,8 @@ def _batches(job: Job[Training], model: Model, with_unlabelled: bool) -> Batches
     pool = Pool(
         job.labelled + job.unlabelled if with_unlabelled else job.labelled,
         partial(job.task.working_size, view=size, max_side=settings.max_side),
-        _POOL_BYTES // max(1, job.workers),
+        _POOL_BYTES,
+        max(1, job.workers),
     )
     return Batches(
         task=job.task,

@@ -29,6 +29,7 @@ from visdistill.data.catalog import Catalog, Item
 from visdistill.data.windows import tiles
 from visdistill.errors import UserError
 from visdistill.models.folder import read_card
+from visdistill.models.guided import has_taught_guide
 from visdistill.models.model import Model
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Task
@@ -71,10 +72,10 @@ def plan(
     if not frozen:
         defaults: dict[str, Any] = task.defaults(data, hardware_of(device)) | {"task": task.name}
         if isinstance(settings, DistillSettings):
-            teacher = _architecture(modules.get("teacher", settings.teacher or defaults["teacher"]))
+            teacher = modules.get("teacher", settings.teacher or defaults["teacher"])
             needs_answers = bool(unlabelled) or settings.averages_answers
-            pretrained = settings.teacher_weights != "none"
-            defaults["recipe"] = task.default_recipe(teacher, hardware_of(device), needs_answers, pretrained)
+            guided = settings.teacher_weights != "none" and _is_guided(teacher)
+            defaults["recipe"] = task.default_recipe(guided, hardware_of(device), needs_answers)
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
     _require_suitable(settings, task)
@@ -112,10 +113,14 @@ def _without_modules(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
     return {key: named(key, value) for key, value in options.items() if value is not None}, modules
 
 
-def _architecture(spec: str | nn.Module) -> str:
+def _is_guided(spec: str | nn.Module) -> bool:
+    """A frozen guide with random weights has nothing to teach, however well the rest is trained."""
     if isinstance(spec, nn.Module):
-        return spec.card.architecture if isinstance(spec, Model) else ""
-    return read_card(Path(spec)).architecture if is_model_folder(spec) else spec
+        return isinstance(spec, Model) and has_taught_guide(spec.card.architecture, spec.card.options)
+    if not is_model_folder(spec):
+        return has_taught_guide(spec, {})
+    card = read_card(Path(spec))
+    return has_taught_guide(card.architecture, card.options)
 
 
 def _require_suitable(settings: Training, task: Task) -> None:
