@@ -30,7 +30,7 @@ def test_a_broken_distillation_resumes_to_the_same_weights(case, tmp_path, monke
     step, taken = Trainer.step, []
 
     def breaking(self, batch, index):
-        if self.distiller.terms:
+        if self.distiller.shares:  # Not the trial steps of the estimate.
             taken.append(index)
             if len(taken) == 6:
                 raise KeyboardInterrupt

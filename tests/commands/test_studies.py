@@ -47,7 +47,7 @@ def test_seeds_can_be_added_and_each_is_a_run_of_its_own(prepared, tmp_path, une
 
 def test_minutes_set_the_lengths_once(streets, tmp_path, unexported, monkeypatch):
     monkeypatch.setattr(estimate, "_seconds", lambda work: 0.0)
-    monkeypatch.setattr(estimate.Pace, "a_step", 600.0)
+    monkeypatch.setattr(estimate.Pace, "_time", lambda *_: (100.0, 500.0, 0.0))
     options = {"teacher": "tiny_wide", "epochs": None, "minutes": 200}
     run(streets, tmp_path, **options)
     steps = [
@@ -56,9 +56,22 @@ def test_minutes_set_the_lengths_once(streets, tmp_path, unexported, monkeypatch
     ]
     assert 17 <= sum(steps) <= 22 and steps[1] == steps[2]
     frozen = config_of(tmp_path)
-    monkeypatch.setattr(estimate.Pace, "a_step", 1.0)
+    monkeypatch.setattr(estimate.Pace, "_time", lambda *_: (0.0, 1.0, 0.0))
     run(streets, tmp_path, **options)
     assert config_of(tmp_path) == frozen
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"),
+    [({"cache": "off"}, 8 * 111), ({"cache": "off", "workers": 2}, 8 * 50), ({"cache": "warp"}, 8 * 110 + 5)],
+)
+def test_the_estimate_counts_loading_learning_and_teaching(streets, tmp_path, monkeypatch, options, seconds):
+    """8 steps. The cache holds 16 images of 64×80, as many pixels as 5 batches."""
+    monkeypatch.setattr(estimate.Pace, "_time", lambda *_: (100.0, 10.0, 1.0))
+    options |= {"student": "tiny", "teacher": streets.teacher}
+    job = plan(DistillSettings, streets.data, tmp_path, None, (), QUICK | options)
+    lesson = distillation(job, build(job, "student"), teachers.as_given(job))
+    assert estimate.Pace(job, lesson.model).training(lesson) == pytest.approx(seconds)
 
 
 def test_minutes_and_epochs_exclude_each_other(streets, tmp_path):

@@ -36,6 +36,16 @@ def batches_of(task, samples, augmentation, classes=4, **changes):
     return replace(batches, **changes)
 
 
+@pytest.mark.parametrize(("preloaded", "kept"), [(False, 1), (True, 4)])
+def test_copies_of_a_pool_divide_its_memory_unless_they_share_it(preloaded, kept):
+    items = [Held(Sample(torch.full((3, 10, 10), index, dtype=torch.uint8), None)) for index in range(6)]
+    pool = Pool(items, lambda _: (10, 10), memory_bytes=4 * 600, copies=4)
+    if preloaded:
+        pool.preload(threads=3)
+    assert [int(pool[index].image.max()) for index in range(6)] == list(range(6))
+    assert list(pool._kept) == list(range(kept))
+
+
 def painted_masks():
     for seed in range(5):
         cells = torch.randint(4, (2, 3), generator=torch.Generator().manual_seed(seed))

@@ -3,6 +3,7 @@
 import copy
 import timeit
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from visdistill import ranks
 from visdistill.commands.steps.fitting import trainer_for
 from visdistill.commands.steps.job import Job
-from visdistill.commands.steps.lesson import Lesson, supervised
+from visdistill.commands.steps.lesson import Lesson
 from visdistill.console import say
 from visdistill.distillation.layers.taps import evaluating
 from visdistill.models.model import Model
+from visdistill.structures import Signals
 from visdistill.training.memory import keeping_freed_memory
 
 
@@ -47,15 +49,7 @@ class Pace:
 
     def __init__(self, job: Job[Any], model: Model) -> None:
         self.job, self.model = job, model
-
-    @cached_property
-    def a_step(self) -> float:
-        def timed() -> float:
-            trial = supervised(self.job, copy.deepcopy(self.model).train(), 1)
-            trainer, batch = trainer_for(self.job, trial), trial.batches[0]
-            return _seconds(lambda: trainer.step(batch, 0).loss.item())
-
-        return ranks.on_main(timed)
+        self._timings: dict[tuple[Any, ...], tuple[float, float, float]] = {}
 
     @cached_property
     def an_answer(self) -> float:
@@ -66,14 +60,32 @@ class Pace:
 
     def training(self, lesson: Lesson) -> float:
         """Seconds for the lesson's steps, with its teacher's work."""
-        batches = lesson.batches
-        parts = lesson.steps * self.job.settings.accumulate * (1 + batches.extra_rows / batches.rows)
-        if not lesson.distiller.needed:
-            return self.a_step * parts
-        images = batches.view(0).images[: batches.rows]
-        a_batch = _seconds(lambda: [signal.cpu() for signal in lesson.teach(images).values()])
-        taught = lesson.cache.views / batches.rows / ranks.launched() if lesson.cache else parts
-        return self.a_step * parts + a_batch * taught
+        batches, key = lesson.batches, (*lesson.distiller.describe(), lesson.batches.extra_rows)
+        if key not in self._timings:
+            self._timings[key] = ranks.on_main(lambda: self._time(lesson))
+        loading, learning, teaching = self._timings[key]
+        filling = 0.0
+        if lesson.cache:
+            batches_taught = lesson.cache.views / (batches.rows + batches.extra_rows) / ranks.launched()
+            filling, teaching = teaching * batches_taught, 0
+        # Workers load while the device computes.
+        workers, busy = self.job.workers, learning + teaching
+        a_part = max(loading / workers, busy) if workers else loading + busy
+        return filling + a_part * lesson.steps * self.job.settings.accumulate
+
+    def _time(self, lesson: Lesson) -> tuple[float, float, float]:
+        """Seconds that one batch takes to draw, to learn from, and to teach."""
+        batches = replace(lesson.batches, cache=None, live_teacher=False)
+        loading, batch = _seconds(lambda: batches[0]), batches[0]
+        answer: Signals = {}
+        teaching = _seconds(
+            lambda: answer.update({k: v.cpu() for k, v in lesson.teach(batch.images).items()})
+        )
+        batch, teacher = replace(batch, teacher_signals=answer), lesson.distiller.teacher
+        model, distiller = copy.deepcopy((lesson.model, lesson.distiller), {id(teacher): teacher})
+        distiller.shares = None  # A run seldom measures them, except in its first steps.
+        trainer = trainer_for(self.job, replace(lesson, model=model, distiller=distiller.train()))
+        return loading, _seconds(lambda: trainer.step(batch, 0).loss.item()), teaching
 
 
 def _seconds(work: Callable[[], object]) -> float:
