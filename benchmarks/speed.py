@@ -146,7 +146,7 @@ def main(scratch: Path) -> bool:
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
     on_gpu = device.type == "cuda"
-    rounds, seconds = (None, 10) if arguments.whole else (arguments.rounds, 0.8)
+    rounds, seconds = (None, 10) if arguments.whole else (arguments.rounds, 3 if on_gpu else 0.8)
     print(f"{hardware(arguments.device)}; {f'medians of {rounds} rounds' if rounds else 'whole runs'}.\n")
     found = []
     for number, data in enumerate(arguments.data or generated(scratch, on_gpu)):

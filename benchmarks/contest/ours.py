@@ -11,7 +11,6 @@ from visdistill.commands.steps.job import Job
 from visdistill.commands.steps.lesson import Lesson, distillation, supervised
 from visdistill.models.model import Model
 from visdistill.training.evaluation import spread
-from visdistill.training.loop import Trainer
 
 _BATCHES_IN_A_SAMPLE = 4
 
@@ -62,8 +61,7 @@ def _attach(clock: Clock, lesson: Lesson, views: float) -> None:
         clock.stepped()
 
     lesson.distiller.advance = advance_and_tell
-    step = Trainer.step  # Not a hook on the distiller, which a replayed step does not call.
-    Trainer.step = lambda *arguments: (clock.fed(), step(*arguments))[1]
+    lesson.distiller.register_forward_pre_hook(lambda *_: clock.fed())
     if cache := lesson.cache:
         fill = cache.fill
 

@@ -154,8 +154,8 @@ def train(match: Match, half: tuple[str, ...] | None, clock: Clock) -> None:
     with keeping_freed_memory() if tuned else nullcontext():
         box.pre_epoch_process(epoch=0)
         for images, labels in islice(chain.from_iterable(repeat(box.train_data_loader)), steps):
-            clock.fed()
             images, labels = images.to(job.device, non_blocking=True), _moved(labels, job.device)
+            clock.fed()
             box.post_forward_process(box.forward_process(images, (images, labels)))
             clock.stepped()
 

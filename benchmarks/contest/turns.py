@@ -17,7 +17,7 @@ class Turn(NamedTuple):
     seconds: float
     steps: int
     waiting: float
-    """The seconds between the end of a step and the start of the next, on a GPU as the GPU sees them."""
+    """The seconds between the end of a step and the next one's forward pass."""
 
 
 @dataclass

@@ -167,10 +167,6 @@ class Distiller(nn.Module):
         return self.shares.balanced(weights, peaks) if self.shares else weights
 
     @property
-    def is_loss_aware(self) -> bool:
-        return self._balancer is not None
-
-    @property
     def gradient_shares(self) -> dict[str, float]:
         """Each term's and the task's share of the student's gradient, as last measured."""
         return self.shares.under(self.weights) if self.shares else {}

@@ -1,8 +1,6 @@
 """Choosing the device, each model's precision and the number of loader workers."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -59,16 +57,6 @@ def place(model: Model, device: torch.device, precision: str = "fp32") -> Model:
     model.to(device)
     model.autocast_dtype = _fastest(model, device) if precision == "auto" else _PRECISIONS[precision]
     return model
-
-
-@contextmanager
-def tuned_convolutions() -> Iterator[None]:
-    """cuDNN tries its kernels for each new shape, which repays itself in training but not on mixed sizes."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
 
 
 def loader_workers(device: torch.device) -> int:

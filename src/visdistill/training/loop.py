@@ -23,11 +23,9 @@ from visdistill.stopping import STOP_SIGNALS, deferred_stop, stop
 from visdistill.training.batches import Batches
 from visdistill.training.checkpoint import own_random_numbers, restore_checkpoint, save_checkpoint
 from visdistill.training.feed import feeding
-from visdistill.training.hardware import tuned_convolutions
 from visdistill.training.joint_norm import joint_statistics
 from visdistill.training.log import Log
 from visdistill.training.optimiser import Optimisation
-from visdistill.training.replay import Replay, never_varies
 
 _MOST_STEPS_A_LOG_LINE = 50
 _LOG_LINES = 100
@@ -39,9 +37,7 @@ Reviewer: TypeAlias = Callable[[int, dict[str, Any], Batch], float | None]
 class Trainer:
     """With several processes, every one builds it and calls each of its methods."""
 
-    def __init__(
-        self, model: Model, distiller: Distiller, optimisation: Optimisation, may_replay: bool = True
-    ) -> None:
+    def __init__(self, model: Model, distiller: Distiller, optimisation: Optimisation) -> None:
         self.model, self.distiller, self.optimisation = model, distiller, optimisation
         self.device = model.mean.device
         self.optimizer = optimisation.build(distiller.parameters(), model.encoder_parameters())
@@ -53,25 +49,11 @@ class Trainer:
             # Many networks hold layers that no loss reaches: a spare stage, or an auxiliary head.
             self.module = nn.parallel.DistributedDataParallel(self.module, find_unused_parameters=True)
             self.module.broadcast_buffers = False  # They start equal, and joint statistics keep them so.
-        alone_on_cuda = self.device.type == "cuda" and not self._shared
-        self.replay = Replay(distiller) if may_replay and alone_on_cuda and never_varies(distiller) else None
 
     def step(self, parts: Batch | Sequence[Batch], index: int) -> Step:
         """One update from the mean gradient of some batches. Returns their mean loss and terms."""
         parts = [parts] if isinstance(parts, Batch) else parts
         self.optimisation.set_rates(self.optimizer, index)
-        with tuned_convolutions():
-            replay = self.replay if self.model.net.training else None
-            step = replay(self._passes, parts) if replay else self._passes(parts)
-        self.scaler.unscale_(self.optimizer)
-        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        nn.utils.clip_grad_norm_(trained, self.optimisation.clip)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.distiller.advance()
-        return step
-
-    def _passes(self, parts: Sequence[Batch]) -> Step:
         self.optimizer.zero_grad()
         steps, net = [], self.model.net
         # A simulated int8 network stays in eval mode, and must see its convolutions as they are.
@@ -81,6 +63,12 @@ class Trainer:
                 with self.module.no_sync() if self._shared and left else nullcontext():
                     steps.append(self.module(**inputs(batch.to(self.device))))
                     self.scaler.scale(steps[-1].loss / len(parts)).backward()
+        self.scaler.unscale_(self.optimizer)
+        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        nn.utils.clip_grad_norm_(trained, self.optimisation.clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.distiller.advance()
         table = torch.stack([torch.stack([step.loss.detach(), *step.terms.values()]) for step in steps])
         loss, *terms = table.mean(dim=0)
         return Step(None, loss, dict(zip(steps[0].terms, terms, strict=True)))

@@ -84,7 +84,7 @@ def trainer_for(job: Job[Training], lesson: Lesson) -> Trainer:
         settings.clip,
         job.parts,
     )
-    return Trainer(lesson.model, lesson.distiller, optimisation, not settings.activation_checkpointing)
+    return Trainer(lesson.model, lesson.distiller, optimisation)
 
 
 def _encoder_rate(settings: Training, model: Model) -> float:

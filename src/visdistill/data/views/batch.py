@@ -37,11 +37,6 @@ class Batch:
         moved = {name: _moved(value, device) for name, value in vars(self).items() if name != "origins"}
         return replace(self, **moved)
 
-    def tensors(self) -> list[Tensor]:
-        """In a fixed order. Boxes are not among them."""
-        values = (*vars(self).values(), *(self.teacher_signals or {}).values())
-        return [value for value in values if isinstance(value, Tensor)]
-
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
