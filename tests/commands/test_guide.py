@@ -10,6 +10,8 @@ import visdistill
 from tests.commands.conftest import QUICK
 from tests.commands.shortcuts import distill, log_of
 from visdistill.commands.steps import diagnosis
+from visdistill.commands.steps.planning import plan
+from visdistill.config.settings import DistillSettings
 from visdistill.models.dinov2 import create_dinov2
 
 LOGITS = {"pixel_kd", "dist"}
@@ -52,7 +54,17 @@ def test_a_saved_teacher_remembers_that_its_guide_is_random(streets, guided, tmp
     brief = QUICK | {"epochs": 0.5}
     visdistill.train(streets.data, tmp_path / "first", model="guided/tiny", weights="none", **brief)
     visdistill.train(streets.data, tmp_path / "further", model=tmp_path / "first", **brief)
-    assert distill(streets, tmp_path / "out", teacher=tmp_path / "further", **brief).recipe == "segmentation"
+    visdistill.train(
+        streets.data, tmp_path / "filled", model="guided/tiny", weights=tmp_path / "first", **brief
+    )
+
+    def recipe(teacher, weights=None):
+        options = QUICK | {"teacher": teacher, "teacher_weights": weights}
+        return plan(DistillSettings, streets.data, tmp_path / "out", None, (), options).settings.recipe.name
+
+    assert recipe(tmp_path / "further") == recipe(tmp_path / "filled") == "segmentation"
+    assert recipe("guided/tiny", tmp_path / "first/model.safetensors") == "segmentation"
+    assert recipe(tmp_path / "first", guided) == "guide"
 
 
 @pytest.mark.parametrize(("recipe", "tuning_helps"), [("guide", False), ("guide-logits", True)])

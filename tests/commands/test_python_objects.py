@@ -3,6 +3,9 @@
 import copy
 import json
 import shutil
+import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ from torch import nn
 import visdistill
 from tests.commands.conftest import QUICK
 from tests.commands.shortcuts import distill, log_of, same_weights
+from visdistill.data.opening import open_data
+from visdistill.data.views.pool import Pool
 
 
 class Stripes(torch.utils.data.Dataset):
@@ -34,6 +39,41 @@ def test_a_module_learns_a_dataset_and_is_left_as_it_was(tmp_path):
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     net.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert visdistill.eval(net, Stripes()).score == pytest.approx(results.models["baseline"].score)
+
+
+class OneHandle(Stripes):
+    """Seeks, then reads, as a Dataset over one open file does."""
+
+    def __getitem__(self, index):
+        self.position = index
+        time.sleep(0.002)
+        return super().__getitem__(self.position)
+
+
+def test_a_dataset_is_read_by_one_thread_at_a_time():
+    items = open_data(OneHandle()).splits["train"]
+    pool = Pool(items, lambda size: size, 2**24)
+    pool.preload(threads=4)
+    assert all(torch.equal(pool[index].image, item.read().image) for index, item in enumerate(items))
+
+
+class Locked(visdistill.Term):
+    """Cannot be copied."""
+
+    name: str = "locked"
+
+    def bind(self, setup):
+        self.lock = threading.Lock()
+
+    def forward(self, context):
+        return context.student["logits"].square().mean()
+
+
+def test_a_users_term_need_not_be_copyable(streets, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "own_terms", sys.modules[__name__])
+    recipe = {"terms": [{"loss": "py:own_terms:Locked"}]}
+    distill(streets, tmp_path, recipe=recipe, trust=["own_terms:Locked"], epochs=0.5)
+    assert log_of(tmp_path)[0]["terms"].keys() == {"task", "locked"}
 
 
 def test_a_teachers_class_order_does_not_matter(streets, tmp_path):

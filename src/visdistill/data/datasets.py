@@ -23,7 +23,8 @@ from visdistill.data.reading.sources import ImageArray, ImageFiles
 from visdistill.errors import UserError
 from visdistill.structures import TaskName
 
-_SEEDING = threading.Lock()
+_READING = threading.RLock()
+"""A Dataset need not be safe in threads, and the random generators that it may use are global."""
 _TARGETS = "A target is a class index, an H×W mask, or a dict of `boxes` and `labels`."
 
 
@@ -37,7 +38,7 @@ class DatasetEntry(Entry):
     is_random: bool
 
     def open(self) -> tuple[ImageArray, Label]:
-        with blaming(self.name):
+        with blaming(self.name), _READING:
             with _seeded(self.index) if self.is_random else nullcontext():
                 item = self.dataset[self.index]
             if not isinstance(item, tuple | list) and self.split == UNLABELLED:
@@ -134,7 +135,7 @@ def dataset_classes(draft: Draft, surveyed: Surveyed) -> ClassList | None:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Makes random transforms repeat themselves, since a cached teacher must see what the student sees."""
-    with _SEEDING:
+    with _READING:
         python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
         random.seed(seed)
         np.random.seed(seed)

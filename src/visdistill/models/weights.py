@@ -17,11 +17,18 @@ from visdistill.models.checkpoints import (
 from visdistill.models.custom import PASSED
 from visdistill.models.encoders import create_encoder
 from visdistill.models.folder import CARD_FILE, WEIGHTS_FILE, read_card
-from visdistill.models.guided import GuidedEncoder
+from visdistill.models.guided import RANDOM_GUIDE, GuidedEncoder
 from visdistill.models.hf_pixels import take_rgb
 from visdistill.models.model import Model
 from visdistill.models.outputs import replace_class_layers
 from visdistill.models.request import Request
+
+
+def card_beside(source: str | Path | None) -> ModelCard | None:
+    """If the weights are a model folder's, its card, which knows what the tensors cannot say."""
+    path = Path(source or "")
+    folder = path.parent if path.name == WEIGHTS_FILE else path
+    return read_card(folder) if source and (folder / CARD_FILE).is_file() else None
 
 
 class Weights:
@@ -52,14 +59,14 @@ class Weights:
         if fresh:
             say(f"{file} was trained for another number of classes. New and untrained: {', '.join(fresh)}.")
         model.trained, model.pretrained = not fresh, True
-        if file.name != WEIGHTS_FILE or not file.with_name(CARD_FILE).is_file():
+        if (saved := card_beside(file)) is None:
             if channels := model.card.options.get("checkpoint_channels"):
                 take_rgb(model.net, channels, model.card.bands)
             return model
-        # The weights of a model folder: their card knows what the tensors cannot say.
         wanted, known = model.card, {"bands", "stored_bands", "eight_bit", "mean", "std"}
-        saved = read_card(file.parent)
-        model.card = wanted.model_copy(update=saved.model_dump(include=known))
+        options = {key: value for key, value in wanted.options.items() if key != RANDOM_GUIDE}
+        options |= {key: value for key, value in saved.options.items() if key == RANDOM_GUIDE}
+        model.card = wanted.model_copy(update=saved.model_dump(include=known) | {"options": options})
         if fresh or saved.classes == wanted.classes:
             return model
         if not keep_head:

@@ -12,9 +12,10 @@ import torch
 from visdistill import ranks
 from visdistill.commands.steps.fitting import trainer_for
 from visdistill.commands.steps.job import Job
-from visdistill.commands.steps.lesson import Lesson
+from visdistill.commands.steps.lesson import Lesson, supervised
 from visdistill.console import say
 from visdistill.distillation.layers.taps import evaluating
+from visdistill.distillation.terms.custom import Custom
 from visdistill.models.model import Model
 from visdistill.structures import Signals
 from visdistill.training.memory import keeping_freed_memory
@@ -81,11 +82,22 @@ class Pace:
         teaching = _seconds(
             lambda: answer.update({k: v.cpu() for k, v in lesson.teach(batch.images).items()})
         )
-        batch, teacher = replace(batch, teacher_signals=answer), lesson.distiller.teacher
+        batch, trainer = replace(batch, teacher_signals=answer), trainer_for(self.job, self._trial(lesson))
+        trainer.distiller.train()
+        return loading, _seconds(lambda: trainer.step(batch, 0).loss.item()), teaching
+
+    def _trial(self, lesson: Lesson) -> Lesson:
+        """A copy to take steps on. A user's term may keep a file or a hook, so it is left out."""
+        if any(_is_users(term) for term in lesson.distiller.terms):
+            return supervised(self.job, copy.deepcopy(self.model), 1)
+        teacher = lesson.distiller.teacher
         model, distiller = copy.deepcopy((lesson.model, lesson.distiller), {id(teacher): teacher})
         distiller.shares = None  # A run seldom measures them, except in its first steps.
-        trainer = trainer_for(self.job, replace(lesson, model=model, distiller=distiller.train()))
-        return loading, _seconds(lambda: trainer.step(batch, 0).loss.item()), teaching
+        return replace(lesson, model=model, distiller=distiller)
+
+
+def _is_users(term: object) -> bool:
+    return isinstance(term, Custom) or not type(term).__module__.startswith("visdistill.")
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from visdistill import ranks
-from visdistill.commands.steps.building import build, is_model_folder
+from visdistill.commands.steps.building import build
 from visdistill.commands.steps.choosing import choose_student
 from visdistill.commands.steps.frozen_plan import read_plan, require_same
 from visdistill.commands.steps.inputs import fingerprints
@@ -28,9 +28,9 @@ from visdistill.config.settings import (
 from visdistill.data.catalog import Catalog, Item
 from visdistill.data.windows import tiles
 from visdistill.errors import UserError
-from visdistill.models.folder import read_card
 from visdistill.models.guided import has_taught_guide
 from visdistill.models.model import Model
+from visdistill.models.weights import card_beside
 from visdistill.tasks import TASKS
 from visdistill.tasks.task import Task
 from visdistill.training.evaluation import spread
@@ -74,7 +74,7 @@ def plan(
         if isinstance(settings, DistillSettings):
             teacher = modules.get("teacher", settings.teacher or defaults["teacher"])
             needs_answers = bool(unlabelled) or settings.averages_answers
-            guided = settings.teacher_weights != "none" and _is_guided(teacher)
+            guided = _is_guided(teacher, settings.teacher_weights)
             defaults["recipe"] = task.default_recipe(guided, hardware_of(device), needs_answers)
         values = with_defaults(schema, defaults, given, len(labelled), len(unlabelled))
         settings = validate(schema, values, "Settings")
@@ -113,14 +113,12 @@ def _without_modules(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
     return {key: named(key, value) for key, value in options.items() if value is not None}, modules
 
 
-def _is_guided(spec: str | nn.Module) -> bool:
+def _is_guided(spec: str | nn.Module, weights: str | None) -> bool:
     """A frozen guide with random weights has nothing to teach, however well the rest is trained."""
-    if isinstance(spec, nn.Module):
-        return isinstance(spec, Model) and has_taught_guide(spec.card.architecture, spec.card.options)
-    if not is_model_folder(spec):
-        return has_taught_guide(spec, {})
-    card = read_card(Path(spec))
-    return has_taught_guide(card.architecture, card.options)
+    if weights == "none" or (isinstance(spec, nn.Module) and not isinstance(spec, Model)):
+        return False
+    card = card_beside(weights) or (spec.card if isinstance(spec, Model) else card_beside(str(spec)))
+    return has_taught_guide(card.architecture, card.options) if card else has_taught_guide(str(spec), {})
 
 
 def _require_suitable(settings: Training, task: Task) -> None:
